@@ -1,0 +1,137 @@
+"""The calls that every engine offers, all built on one way to start a request."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Literal, Self, overload
+
+from tqdm.auto import tqdm
+
+from stbon_engine.generation import Generation
+from stbon_engine.options import RequestOptions, parse_options
+from stbon_engine.results import Chunk, Result
+
+Message = Mapping[str, Any]
+"""A chat turn in transformers' format: role, content, and tool_calls or tool_call_id."""
+Prompt = str | Sequence[Message]
+
+_BATCH_LOOKAHEAD = 256
+
+
+class BaseEngine(ABC):
+    """Options are those of `RequestOptions`. Every call is safe from any thread."""
+
+    @property
+    @abstractmethod
+    def context_window(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """The tokens of plain text, with no template and no special tokens."""
+
+    @abstractmethod
+    def count_tokens(self, prompt: Prompt, **options: Any) -> int:
+        """The length of a prompt as the model would read it, template and tools included."""
+
+    @abstractmethod
+    def start(self, generation: Generation, prompt: Prompt, options: RequestOptions) -> None:
+        """Queue a request that writes to `generation`, or raise if it is refused."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Fail the requests that are running and free the weights."""
+
+    def generate(self, prompt: Prompt, **options: Any) -> Result:
+        return self._submit(Generation(streamed=False), prompt, options).result()
+
+    def stream(self, prompt: Prompt, **options: Any) -> Generator[Chunk, None, None]:
+        """Yield the answer as it is written. Closing the stream cancels the request."""
+        yield from self._submit(Generation(streamed=True), prompt, options)
+
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Result:
+        generation = await self._asubmit(Generation(streamed=False), prompt, options)
+        return await generation.aresult()
+
+    async def astream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Chunk, None]:
+        generation = await self._asubmit(Generation(streamed=True), prompt, options)
+        try:
+            async for chunk in generation:
+                yield chunk
+        finally:
+            generation.cancel()
+
+    @overload
+    def batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        return_exceptions: Literal[False] = False,
+        progress: bool = False,
+        **options: Any,
+    ) -> list[Result]: ...
+
+    @overload
+    def batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        return_exceptions: bool,
+        progress: bool = False,
+        **options: Any,
+    ) -> list[Result | Exception]: ...
+
+    def batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        return_exceptions: bool = False,
+        progress: bool = False,
+        **options: Any,
+    ) -> list[Result] | list[Result | Exception]:
+        """Answer the prompts together, in order. `progress` shows a bar."""
+        if isinstance(prompts, str):
+            raise TypeError("batch takes a list of prompts, not one string.")
+        parsed = parse_options(RequestOptions, options)
+        started: list[Generation] = []
+        results: list[Result | Exception] = []
+        with ExitStack() as cleanup:
+            for index in tqdm(range(len(prompts)), unit="answer", disable=not progress):
+                # A long batch feeds the queue as it drains, so it never fills it.
+                for prompt in prompts[len(started) : index + _BATCH_LOOKAHEAD]:
+                    started.append(generation := Generation(streamed=False))
+                    cleanup.callback(generation.cancel)
+                    try:
+                        self.start(generation, prompt, parsed)
+                    except Exception as error:
+                        if not return_exceptions:
+                            raise
+                        generation.put(error)
+                try:
+                    results.append(started[index].result())
+                except Exception as error:
+                    if not return_exceptions:
+                        raise
+                    results.append(error)
+        return results
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, generation: Generation, prompt: Prompt, options: Mapping[str, Any]) -> Generation:
+        self.start(generation, prompt, parse_options(RequestOptions, options))
+        return generation
+
+    async def _asubmit(
+        self, generation: Generation, prompt: Prompt, options: Mapping[str, Any]
+    ) -> Generation:
+        # Tokenizing a long prompt or compiling a schema would block the event loop.
+        try:
+            return await asyncio.to_thread(self._submit, generation, prompt, options)
+        except asyncio.CancelledError:
+            generation.cancel()
+            raise

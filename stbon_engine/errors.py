@@ -1,0 +1,41 @@
+"""Every error that the engine raises on purpose."""
+
+
+class STBoNError(Exception):
+    """The base of this package's errors."""
+
+
+class OptionError(STBoNError, ValueError):
+    """An option has an unknown name or a bad value."""
+
+
+class PromptError(STBoNError, ValueError):
+    """The prompt cannot be turned into tokens."""
+
+
+class ContextWindowError(PromptError):
+    """The prompt leaves no room for an answer in the model's context window."""
+
+
+class SchemaError(STBoNError, ValueError):
+    """A tool or response schema is malformed, too large or uses an unsupported keyword."""
+
+
+class ModelLoadError(STBoNError):
+    """The model cannot be found, read or run as a causal language model."""
+
+
+class CapacityError(STBoNError):
+    """The request does not fit in memory, or the queue is full."""
+
+
+class GenerationError(STBoNError):
+    """The request failed while it ran. Other requests are not affected."""
+
+
+class GenerationCancelledError(STBoNError):
+    """The request was cancelled before it finished."""
+
+
+class EngineClosedError(STBoNError):
+    """The engine was closed, or belongs to the process that this one was forked from."""

@@ -1,0 +1,124 @@
+"""The options of a model and of a request, each defined once for every interface."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    StringConstraints,
+    ValidationError,
+)
+
+from stbon_engine.errors import OptionError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MAX_BEST_OF = 256
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+
+def _as_list(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) else stop
+
+
+StopString = Annotated[str, StringConstraints(min_length=1, max_length=MAX_STOP_LENGTH)]
+StopStrings = Annotated[
+    list[StopString], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(_as_list)
+]
+
+
+class LoadingOptions(BaseModel):
+    """How a model is loaded. Adapters with equal loading options share one engine."""
+
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    device_map: str | dict[str, int | str] | None = None
+    quantize: Literal["int8"] | None = None
+    runner: Literal["auto", "fast", "portable"] = "auto"
+    cache_bytes: int | None = Field(default=None, gt=0)
+    """The budget of the key-value cache. By default, a share of the memory that is free."""
+    prefix_cache_bytes: int | None = Field(default=None, ge=0)
+    """The part of the budget that finished requests may keep for later ones. 0 keeps nothing."""
+    revision: str | None = None
+    token: SecretStr | None = Field(default=None, exclude=True, repr=False)
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+
+
+class DecodingOptions(BaseModel):
+    """How one answer is sampled and picked."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+
+    strategy: Literal["st-bon"] = "st-bon"
+    best_of: int = Field(default=10, ge=1, le=MAX_BEST_OF)
+    window: Annotated[int, Field(ge=0)] | Literal["auto"] = 20
+    """The steps of voting after the split step. "auto" takes as many as the split took."""
+    max_split_step: int = Field(default=128, ge=1)
+    """Voting starts here even if some branches are still the same."""
+    temperature: float = Field(default=0.7, ge=0)
+    top_k: int = Field(default=20, ge=0)
+    """0 samples from the whole vocabulary."""
+    top_p: float = Field(default=0.95, gt=0, le=1)
+    repetition_penalty: float = Field(default=1.0, gt=0)
+    max_tokens: int = Field(
+        default=1024, ge=1, validation_alias=AliasChoices("max_tokens", "max_new_tokens")
+    )
+    stop: StopStrings | None = None
+    seed: int | None = None
+    raw: bool = False
+    """Send a string as it is, without the chat template."""
+    draft: bool = True
+    """Check guessed tokens in the winner's steps. It changes the speed, not the sample."""
+    template_options: dict[str, Any] | None = None
+    """Switches of the chat template, such as `enable_thinking`."""
+
+
+class RequestOptions(DecodingOptions):
+    """The decoding options, plus what one call asks of the answer's form."""
+
+    tools: list[dict[str, Any]] | None = None
+    """Tools in OpenAI's format: {"type": "function", "function": {"name", "parameters", ...}}."""
+    tool_choice: str = "auto"
+    """"auto", "none", "required" or the name of the tool that must be called."""
+    parallel_tool_calls: bool = True
+    response_schema: dict[str, Any] | None = None
+    """The JSON Schema of the answer. {"type": "object"} is JSON mode."""
+
+
+Options = TypeVar("Options", bound=BaseModel)
+
+
+def parse_options(kind: type[Options], *layers: Mapping[str, Any]) -> Options:
+    """Validate options, with later layers overriding earlier ones."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        if "max_new_tokens" in layer or "max_tokens" in layer:
+            merged.pop("max_new_tokens", None)
+            merged.pop("max_tokens", None)
+        merged.update(layer)
+    try:
+        return kind.model_validate(merged)
+    except ValidationError as error:
+        raise option_error(error) from None
+
+
+def option_error(error: ValidationError) -> OptionError:
+    """Name each bad option with its value and its rule."""
+    problems = []
+    for problem in error.errors():
+        name, value = (problem["loc"] or ("options",))[0], problem["input"]
+        if problem["type"] == "extra_forbidden":
+            problems.append(f"unknown option {name!r}")
+        elif name != "token" and isinstance(value, int | float | str):
+            problems.append(f"{name}={value!r:.60}: {problem['msg']}")
+        else:
+            problems.append(f"{name}: {problem['msg']}")
+    return OptionError("; ".join(problems))

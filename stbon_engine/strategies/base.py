@@ -1,0 +1,64 @@
+"""What a strategy sees and says. It knows no model and no cache, so it can replay a recording."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(eq=False)
+class Branch:
+    """One sample, as far as it has got."""
+
+    index: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    """Each token's log-probability at temperature 1."""
+    certainties: list[float] = field(default_factory=list)
+    """Each token's self-certainty: -mean(log p) over the vocabulary."""
+    feature: float = math.nan
+    """The chain-of-embedding feature at this length, if the strategy asked for it."""
+    text: str = ""
+    finish_reason: Literal["stop", "length"] | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def mean_logprob(self) -> float:
+        return math.fsum(self.logprobs) / len(self.logprobs)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The branches that may still win, by index. The rest are dropped for good.
+
+    Once one is left it is the winner: it runs to its end and the strategy is asked no more.
+    """
+
+    running: Sequence[int]
+    """Each of these takes a token in the next step, unless it has ended."""
+    paused: Sequence[int] = ()
+    """These keep their cache and wait."""
+
+
+class Strategy(ABC):
+    """Picks one of a request's branches. Every branch has its first token before it is asked."""
+
+    needs_features = False
+    """Whether the next step must fill in `Branch.feature`. Once False, it stays False."""
+
+    def __init__(self) -> None:
+        self.split_step: int | None = None
+        self.votes: list[int] = []
+        self.features: list[list[float]] = []
+
+    @abstractmethod
+    def longest_race(self) -> int:
+        """The most tokens that a branch can have while the winner is open."""
+
+    @abstractmethod
+    def decide(self, branches: Sequence[Branch]) -> Decision:
+        """Called after each step with all N branches, the dropped ones too."""
