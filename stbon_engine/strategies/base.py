@@ -2,9 +2,23 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stbon_engine.results import Chunk
+
+
+@dataclass(frozen=True)
+class Question:
+    """What the branches answer."""
+
+    prompt: str | Sequence[Mapping[str, Any]]
+    read: Callable[[str], Chunk]
+    """Splits a branch's raw text into its text, reasoning and tool calls."""
 
 
 @dataclass(eq=False)
@@ -19,7 +33,10 @@ class Branch:
     """Each token's self-certainty: -mean(log p) over the vocabulary."""
     feature: float = math.nan
     """The chain-of-embedding feature at this length, if the strategy asked for it."""
+    last_layer: NDArray[np.float32] | None = None
+    """The mean of the last layer's states at this length, if the strategy asked for it."""
     text: str = ""
+    """The raw text that has settled so far."""
     finish_reason: Literal["stop", "length"] | None = None
 
     @property
@@ -49,6 +66,8 @@ class Strategy(ABC):
 
     needs_features = False
     """Whether the next step must fill in `Branch.feature`. Once False, it stays False."""
+    needs_last_layer = False
+    """The same for `Branch.last_layer`. It is only set together with `needs_features`."""
 
     def __init__(self) -> None:
         self.split_step: int | None = None
