@@ -122,7 +122,9 @@ class BaseEngine(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _submit(self, generation: Generation, prompt: Prompt, options: Mapping[str, Any]) -> Generation:
+    def _submit(
+        self, generation: Generation, prompt: Prompt, options: Mapping[str, Any]
+    ) -> Generation:
         self.start(generation, prompt, parse_options(RequestOptions, options))
         return generation
 

@@ -1,6 +1,6 @@
 """The options of a model and of a request, each defined once for every interface."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -26,6 +26,7 @@ def _as_list(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
 
 
+AnswerKind = Literal["auto", "number", "boxed", "letter", "json", "none"]
 StopString = Annotated[str, StringConstraints(min_length=1, max_length=MAX_STOP_LENGTH)]
 StopStrings = Annotated[
     list[StopString], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(_as_list)
@@ -42,6 +43,9 @@ class LoadingOptions(BaseModel):
     device_map: str | dict[str, int | str] | None = None
     quantize: Literal["int8"] | None = None
     runner: Literal["auto", "fast", "portable"] = "auto"
+    cuda_graphs: bool = True
+    compile: bool = True
+    """Fuse the layers inside the CUDA graphs with torch.compile."""
     cache_bytes: int | None = Field(default=None, gt=0)
     """The budget of the key-value cache. By default, a share of the memory that is free."""
     prefix_cache_bytes: int | None = Field(default=None, ge=0)
@@ -57,12 +61,18 @@ class DecodingOptions(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
-    strategy: Literal["st-bon"] = "st-bon"
+    strategy: Literal["st-bon", "consensus", "vote", "reward"] = "st-bon"
     best_of: int = Field(default=10, ge=1, le=MAX_BEST_OF)
     window: Annotated[int, Field(ge=0)] | Literal["auto"] = 20
     """The steps of voting after the split step. "auto" takes as many as the split took."""
     max_split_step: int = Field(default=128, ge=1)
     """Voting starts here even if some branches are still the same."""
+    early_score: Literal["coe", "last-layer", "rouge-l"] = "coe"
+    """What ST-BoN compares the branches by. "coe" is the paper's method, the rest its ablations."""
+    extract_answer: AnswerKind | Callable[[str], Any] = "auto"
+    """What "vote" and "consensus" count. A function returns a text's answer, or None."""
+    reward: Annotated[str, Field(min_length=1)] | Callable[[Any, str], float] | None = None
+    """For "reward": a reward model's hub id or folder, or a function of a prompt and an answer."""
     temperature: float = Field(default=0.7, ge=0)
     top_k: int = Field(default=20, ge=0)
     """0 samples from the whole vocabulary."""

@@ -1,5 +1,6 @@
 """What a request gives back: chunks while it runs, then a result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -71,3 +72,12 @@ class Chunk:
     invalid_tool_calls: list[InvalidToolCall] = field(default_factory=list)
     result: Result | None = None
     """Set on the last chunk only."""
+
+    @classmethod
+    def join(cls, chunks: Sequence["Chunk"]) -> "Chunk":
+        return cls(
+            text="".join(chunk.text for chunk in chunks),
+            reasoning="".join(chunk.reasoning for chunk in chunks),
+            tool_calls=[call for chunk in chunks for call in chunk.tool_calls],
+            invalid_tool_calls=[call for chunk in chunks for call in chunk.invalid_tool_calls],
+        )

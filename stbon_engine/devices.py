@@ -1,0 +1,60 @@
+"""What differs between a CPU, a CUDA GPU and Apple's MPS."""
+
+from typing import Any
+
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stbon_engine.errors import OptionError
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise OptionError(f"device={name!r} cannot be used: {reason}") from error
+
+
+def choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
+    """Half-precision weights stay so where the device is fast at it. Nothing is rounded down."""
+    if name != "auto":
+        return getattr(torch, name)
+    if stored not in (torch.bfloat16, torch.float16):
+        return torch.float32
+    if device.type == "cpu":
+        native = torch.backends.mkldnn.is_available() and (
+            torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        )
+        return torch.bfloat16 if native else torch.float32
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return stored
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    return psutil.virtual_memory().available
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU and MPS allocators raise plain RuntimeErrors.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError)
+        and any(words in str(error) for words in ("can't allocate memory", "out of memory"))
+    )
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy to the device. On CUDA this does not wait for the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

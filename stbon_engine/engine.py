@@ -1,0 +1,145 @@
+"""The local engine: one model, one worker thread, any number of callers."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from functools import partial
+from os import PathLike, fspath
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from stbon_engine import loading
+from stbon_engine.base import BaseEngine, Prompt
+from stbon_engine.devices import free_bytes
+from stbon_engine.errors import OptionError
+from stbon_engine.generation import Generation
+from stbon_engine.options import LoadingOptions, RequestOptions, parse_options
+from stbon_engine.prompting import PreparedPrompt, Prompter
+from stbon_engine.results import Chunk
+from stbon_engine.runners.selection import choose_runner
+from stbon_engine.scheduling.request import Request
+from stbon_engine.scheduling.scheduler import Scheduler
+from stbon_engine.scheduling.worker import Worker
+from stbon_engine.strategies import Question, Strategy, make_strategy
+
+
+class Engine(BaseEngine):
+    """Loads `model_id`, a hub id or a folder, with the options of `LoadingOptions`.
+
+    A `model` object is used as it is, shares its weights and is not changed. With `take_weights`
+    the engine may repack them for speed instead, and the object is of no more use.
+    """
+
+    def __init__(
+        self,
+        model_id: str | PathLike[str] | None = None,
+        *,
+        model: PreTrainedModel | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        take_weights: bool = False,
+        **options: Any,
+    ) -> None:
+        if (model_id is None) == (model is None) or (model is not None and tokenizer is None):
+            raise OptionError("Give either a model_id, or a model and its tokenizer.")
+        self.model_id = None if model_id is None else fspath(model_id)
+        self.loading = parse_options(LoadingOptions, options)
+        with loading.load_errors(self.model_id or type(model).__name__):
+            self._worker = Worker(partial(self._load, model, tokenizer, take_weights))
+        weakref.finalize(self, self._worker.close)
+
+    def _load(
+        self,
+        model: PreTrainedModel | None,
+        tokenizer: PreTrainedTokenizerBase | None,
+        take_weights: bool,
+    ) -> Scheduler:
+        options, read = self.loading, None
+        if model is None:
+            assert self.model_id is not None
+            read = partial(loading.load_model, self.model_id, options)
+            model = read()
+            if tokenizer is None:
+                tokenizer = loading.load_tokenizer(self.model_id, options)
+        else:
+            loading.check_handed_in(model, options)
+        assert tokenizer is not None
+        self.tokenizer = tokenizer
+        self.weight_bytes: int = model.get_memory_footprint()
+        self._eos_ids = loading.eos_ids(model, tokenizer)
+        self._context_window = loading.context_window(model)
+        if model.device.type == "cuda":
+            torch.cuda.set_device(model.device)
+
+        runner = choose_runner(model, options, read, owned=take_weights or read is not None)
+        self.device, self.runner_name = runner.device, runner.name
+        self._prompter = Prompter(
+            tokenizer,
+            context_window=self._context_window,
+            eos_ids=self._eos_ids,
+            vocab_size=runner.vocab_size,
+        )
+        torch.cuda.empty_cache()
+        budget = options.cache_bytes or free_bytes(runner.device) // 2
+        prefix_bytes = options.prefix_cache_bytes
+        return Scheduler(runner, budget, budget // 4 if prefix_bytes is None else prefix_bytes)
+
+    @property
+    def context_window(self) -> int:
+        return self._context_window
+
+    @property
+    def closed(self) -> bool:
+        return self._worker.closed or self._worker.forked
+
+    def encode(self, text: str) -> list[int]:
+        return self._prompter.encode(text)
+
+    def count_tokens(self, prompt: Prompt, **options: Any) -> int:
+        return self._prompter.count_tokens(prompt, parse_options(RequestOptions, options))
+
+    def start(
+        self,
+        generation: Generation,
+        prompt: Prompt,
+        options: RequestOptions,
+        strategy: Strategy | None = None,
+    ) -> None:
+        """A `strategy` object takes the place of the one that the options name."""
+        self._worker.check_usable()
+        prepared = self._prompter.prepare(prompt, options)
+        if options.best_of == 1 or options.temperature == 0:
+            strategy = None
+        elif strategy is None:
+            strategy = make_strategy(options, Question(prompt, partial(_read, prepared)))
+        self._worker.submit(
+            Request(generation, prepared, options, strategy, self._eos_ids, self._context_window)
+        )
+
+    def close(self) -> None:
+        self._worker.close()
+        gc.collect()  # A model's modules refer to each other.
+        torch.cuda.empty_cache()
+
+    def __repr__(self) -> str:
+        return f"Engine({self.model_id!r}, device='{self.device}', runner={self.runner_name!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
+        return self
+
+    def __copy__(self) -> "Engine":
+        return self
+
+    def __reduce__(self) -> tuple[Callable[..., "Engine"], tuple[str, LoadingOptions]]:
+        """An engine is pickled as the way to load it, less the hub token."""
+        from stbon_engine.sharing import shared_engine
+
+        if self.model_id is None:
+            raise TypeError("An engine built on a model object cannot be pickled: use a model_id.")
+        return shared_engine, (self.model_id, self.loading.model_copy(update={"token": None}))
+
+
+def _read(prompt: PreparedPrompt, text: str) -> Chunk:
+    parser = prompt.parser.fresh()
+    return Chunk.join([parser.feed(text), parser.finish()])

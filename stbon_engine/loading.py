@@ -1,0 +1,108 @@
+"""Read a model and its tokenizer from the hub or a folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from stbon_engine.devices import choose_device, choose_dtype
+from stbon_engine.errors import ModelLoadError, OptionError, STBoNError
+from stbon_engine.options import LoadingOptions
+
+_UNBOUNDED_CONTEXT = 2**17
+
+
+@contextmanager
+def load_errors(name: str) -> Iterator[None]:
+    """The hub, safetensors and transformers each raise their own kinds."""
+    try:
+        yield
+    except STBoNError:
+        raise
+    except Exception as error:
+        raise ModelLoadError(f"Cannot load {name!r}. {type(error).__name__}: {error}") from error
+
+
+def _hub_arguments(options: LoadingOptions) -> dict[str, Any]:
+    return {
+        "revision": options.revision or "main",
+        "token": options.token.get_secret_value() if options.token else None,
+        "trust_remote_code": options.trust_remote_code,
+    }
+
+
+def load_model(model_id: str, options: LoadingOptions) -> PreTrainedModel:
+    if options.device_map is not None and options.device != "auto":
+        raise OptionError("Give device or device_map, not both.")
+    device = choose_device(options.device)
+    config = AutoConfig.from_pretrained(model_id, **_hub_arguments(options))
+    check_causal(config)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        model_id,
+        dtype=choose_dtype(options.dtype, config.dtype or config.get_text_config().dtype, device),
+        device_map=options.device_map or device,
+        use_safetensors=None if options.allow_pickle else True,
+        output_loading_info=True,
+        **_hub_arguments(options),
+    )
+    # transformers fills missing weights with random numbers, and only warns.
+    if missing := sorted(report["missing_keys"]):
+        raise ModelLoadError(
+            f"{model_id!r} lacks {len(missing)} of a {type(model).__name__}'s weights, "
+            f"such as {missing[0]!r}."
+        )
+    return model
+
+
+def load_tokenizer(model_id: str, options: LoadingOptions) -> PreTrainedTokenizerBase:
+    return AutoTokenizer.from_pretrained(model_id, **_hub_arguments(options))
+
+
+def check_causal(config: PreTrainedConfig) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        raise ModelLoadError(
+            f"{config.model_type!r} is an encoder-decoder model. Only decoder-only models can run."
+        )
+    if getattr(config, "is_decoder", True) is False and any(
+        not name.endswith("ForCausalLM") for name in config.architectures or ()
+    ):
+        raise ModelLoadError(f"{config.model_type!r} is an encoder, which cannot write text.")
+
+
+def check_handed_in(model: PreTrainedModel, options: LoadingOptions) -> None:
+    """Moving or casting a model that its owner still uses would break it for them."""
+    check_causal(model.config)
+    wrong_dtype = options.dtype != "auto" and getattr(torch, options.dtype) != model.dtype
+    wrong_device = options.device != "auto" and choose_device(options.device) != model.device
+    if wrong_dtype or wrong_device or options.device_map is not None:
+        raise OptionError(
+            f"A model object runs as it is, in {model.dtype} on {model.device}. "
+            "Move or cast it before handing it in."
+        )
+
+
+def eos_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    """A model may name an end token in any of three places."""
+    found: set[int] = set()
+    for source in (model.generation_config, model.config.get_text_config(), tokenizer):
+        ids = getattr(source, "eos_token_id", None)
+        found.update([ids] if isinstance(ids, int) else ids or ())
+    return frozenset(found)
+
+
+def context_window(model: PreTrainedModel) -> int:
+    """Recurrent and ALiBi models state none."""
+    config = model.config.get_text_config(decoder=True)
+    stated = getattr(config, "max_position_embeddings", None) or getattr(
+        config, "max_seq_len", None
+    )
+    return stated or _UNBOUNDED_CONTEXT

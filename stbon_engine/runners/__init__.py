@@ -1,0 +1,1 @@
+"""Runners put rows of tokens through a model and keep its cache."""

@@ -1,0 +1,110 @@
+"""Blocks that do the work of transformers' commonest ones in fewer operations.
+
+A small step is bound by the number of operations, on a CPU and a GPU alike. Only the families
+named here are fused; the tests compare each with transformers, as does every load.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stbon_engine.runners.attention import Attention, Site
+
+_LLAMA_LIKE = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Phi3")
+_GEMMA_LIKE = ("Gemma", "Gemma2", "Gemma3")
+
+
+def fuse_blocks(layers: nn.ModuleList) -> None:
+    for layer in layers:
+        for name, block in layer.named_children():
+            setattr(layer, name, _fused(block))
+
+
+def _fused(block: nn.Module) -> nn.Module:
+    def is_a(kind: str, families: tuple[str, ...]) -> bool:
+        cls = type(block)
+        return cls.__module__.startswith("transformers.models.") and any(
+            cls.__name__ == family + kind for family in families
+        )
+
+    if is_a("RMSNorm", _LLAMA_LIKE):
+        return RMSNorm(block)
+    if is_a("MLP", _LLAMA_LIKE + _GEMMA_LIKE) and hasattr(block, "gate_proj"):
+        return GatedMLP(block)
+    if is_a("Attention", _LLAMA_LIKE + _GEMMA_LIKE):
+        return RotaryAttention(block)
+    return block
+
+
+class SideBySide(nn.ModuleList):
+    """Linears that read one input. Where the weights are ours, they become one matrix."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self], dim=-1)
+
+
+class Block(nn.Module):
+    """Reaches its parts without nn.Module's slow attribute lookup."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        vars(self)[name] = value
+
+
+class RMSNorm(Block):
+    def __init__(self, norm: Any) -> None:
+        super().__init__()
+        self.weight, self.epsilon = norm.weight, norm.variance_epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.rms_norm(x, self.weight.shape, self.weight, self.epsilon)
+
+
+class GatedMLP(Block):
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.gate_up = SideBySide([mlp.gate_proj, mlp.up_proj])
+        self.activation, self.down = mlp.act_fn, mlp.down_proj
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return self.down(self.activation(gate).mul_(up))
+
+
+class RotaryAttention(Block):
+    """One projection for queries, keys and values, and one rotation for the first two."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.site: Site = block.stbon_site
+        self.qkv = getattr(block, "qkv_proj", None) or SideBySide(
+            [block.q_proj, block.k_proj, block.v_proj]
+        )
+        self.output = block.o_proj
+        self.has_norms = hasattr(block, "q_norm")
+        if self.has_norms:
+            self.query_norm, self.key_norm = _fused(block.q_norm), _fused(block.k_norm)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        stbon_attention: Attention,
+        **_: Any,
+    ) -> tuple[Tensor, None]:
+        site, (cos, sin) = self.site, position_embeddings
+        keys, values = site.heads, site.heads + site.kv_heads
+        qkv = self.qkv(hidden_states).view(-1, values + site.kv_heads, site.head_size)
+        if self.has_norms:
+            qkv[:, :keys] = self.query_norm(qkv[:, :keys])
+            qkv[:, keys:values] = self.key_norm(qkv[:, keys:values])
+
+        rotary = cos.shape[-1]
+        turned = qkv[:, :values, :rotary]
+        low, high = turned.chunk(2, dim=-1)
+        quarter_turn = torch.cat((-high, low), dim=-1)
+        turned.mul_(cos.view(-1, 1, rotary)).addcmul_(quarter_turn, sin.view(-1, 1, rotary))
+
+        query, key_value = qkv.tensor_split((keys,), dim=1)
+        return self.output(stbon_attention(site, query, key_value)), None

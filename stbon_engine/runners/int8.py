@@ -1,0 +1,78 @@
+"""Linears with int8 weights, on torch's integer matrix kernels."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stbon_engine.runners.fusion import Block
+
+Product = Callable[[Tensor], Tensor]
+_LIMIT = 127
+
+
+class Int8Linear(Block):
+    """Weights are rounded to int8, with one scale for each output.
+
+    A row of activations has outliers that one byte cannot span, so it goes in as two rows: its
+    rounding and the remainder. The weights are still read once, and only they lose precision.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        weight = weight.float()
+        scale = _step_size(weight)
+        rounded = (weight / scale).round_().to(torch.int8).contiguous()
+        prepack = weight.device.type == "cpu" and _onednn_is_exact()
+        self._product = (_onednn_product if prepack else _plain_product)(rounded, scale.flatten())
+        self.bias = bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2).float()
+        step = _step_size(rows)
+        scaled = rows / step
+        coarse = scaled.round()
+        fine = scaled.sub_(coarse).mul_(2 * _LIMIT).round_()
+        high, low = self._product(torch.cat((coarse, fine))).chunk(2)
+        output = high.add(low, alpha=0.5 / _LIMIT).mul_(step).to(x.dtype).view(*x.shape[:-1], -1)
+        return output if self.bias is None else output + self.bias
+
+
+def _step_size(rows: Tensor) -> Tensor:
+    return rows.abs().amax(dim=-1, keepdim=True).clamp_min_(1e-20).div_(_LIMIT)
+
+
+def _onednn_product(weight: Tensor, scale: Tensor) -> Product:
+    packed = torch.ops.onednn.qlinear_prepack(weight, [16, weight.shape[1]])
+    zero_points = torch.zeros_like(scale, dtype=torch.long)
+    multiply = torch.ops.onednn.qlinear_pointwise.default
+
+    def product(rows: Tensor) -> Tensor:
+        # Signed input takes oneDNN's reference kernel, which is hundreds of times slower.
+        unsigned = rows.add_(128).to(torch.uint8)
+        return multiply(
+            unsigned, 1.0, 128, packed, scale, zero_points, None, 1.0, 0, rows.dtype, "none", [], ""
+        )
+
+    return product
+
+
+def _plain_product(weight: Tensor, scale: Tensor) -> Product:
+    def product(rows: Tensor) -> Tensor:
+        padded = F.pad(rows.to(torch.int8), (0, 0, 0, 16))  # CUDA needs more than 16 rows.
+        return torch._int_mm(padded, weight.T)[: len(rows)] * scale
+
+    return product
+
+
+@functools.cache
+def _onednn_is_exact() -> bool:
+    """Processors without VNNI saturate on large products."""
+    weight = torch.full((64, 64), _LIMIT, dtype=torch.int8)
+    try:
+        product = _onednn_product(weight, torch.ones(64))(weight.float())
+    except (RuntimeError, AttributeError):
+        return False
+    return bool((product == 64 * _LIMIT**2).all())

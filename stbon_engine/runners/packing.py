@@ -1,0 +1,120 @@
+"""Lay the weights out for the device. Each matrix replaces its source, so none is held twice."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from stbon_engine.runners.fusion import Block, SideBySide
+from stbon_engine.runners.int8 import Int8Linear
+
+MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]
+
+
+def pack_weights(model: PreTrainedModel, layers: nn.ModuleList, *, int8: bool) -> None:
+    prepacked = model.device.type == "cpu" and _can_prepack(model.dtype)
+    _replace_linears(layers, Int8Linear if int8 else PackedLinear if prepacked else _plain_linear)
+    if prepacked:
+        _pack_head(model)
+    if model.device.type == "cpu":
+        # What is left may be views of the checkpoint's memory map, and would keep it all resident.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
+
+
+def _replace_linears(parent: nn.Module, make: MakeLinear) -> None:
+    for name, child in list(parent.named_children()):
+        parts: list[Any] = list(child) if isinstance(child, SideBySide) else [child]
+        has_bias = {getattr(part, "bias", None) is not None for part in parts}
+        if all(type(part) in (nn.Linear, Conv1D) for part in parts) and len(has_bias) == 1:
+            weights = [part.weight.T if type(part) is Conv1D else part.weight for part in parts]
+            weight = torch.cat(weights) if len(parts) > 1 else weights[0].detach()
+            bias = torch.cat([part.bias for part in parts]) if True in has_bias else None
+            setattr(parent, name, make(weight, bias))
+        else:
+            _replace_linears(child, make)
+
+
+def _plain_linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        linear.bias = nn.Parameter(bias, requires_grad=False)
+    return linear
+
+
+class PackedLinear(Block):
+    """oneDNN's blocked layout, which a CPU reads at its full memory bandwidth."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)
+        self.bias = bias
+        self._multiply = torch.ops.mkldnn._linear_pointwise.default
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._multiply(x, self.weight, self.bias, "none", [], "")
+
+
+@functools.cache
+def _can_prepack(dtype: torch.dtype) -> bool:
+    """The operators are private and depend on the processor, so try them."""
+    weight = (torch.arange(64 * 32).view(64, 32) % 7).to(dtype)
+    try:
+        return torch.equal(PackedLinear(weight, None)(torch.eye(32, dtype=dtype)), weight.T)
+    except (RuntimeError, AttributeError):
+        return False
+
+
+class PackedEmbedding(nn.Embedding):
+    """Reads its rows out of the packed output layer that it is tied to."""
+
+    blocks: Tensor  # [vocabulary / block, width / lane, block, lane]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _packed_rows(self.blocks, input)
+
+
+def _packed_rows(blocks: Tensor, tokens: Tensor) -> Tensor:
+    block = blocks.shape[2]
+    return blocks[tokens // block, :, tokens % block].flatten(-2)
+
+
+def _pack_head(model: PreTrainedModel) -> None:
+    head: Any = model.get_output_embeddings()
+    embedding: Any = model.get_input_embeddings()
+    if type(head) is not nn.Linear:
+        return
+    packed = PackedLinear(head.weight.detach(), head.bias)
+    if head.weight is embedding.weight:
+        blocks = _view_blocks(packed.weight, head.weight)
+        if blocks is None or not isinstance(embedding, nn.Embedding):
+            return
+        # A subclass, such as Gemma's scaled embedding, reaches our lookup through super().
+        own = () if type(embedding) is nn.Embedding else (type(embedding),)
+        embedding.__class__ = type("PackedEmbedding", (*own, PackedEmbedding), {})
+        del embedding.weight
+        vars(embedding).update(weight=packed.weight, blocks=blocks)  # `weight` owns the memory.
+    model.set_output_embeddings(packed)
+
+
+def _view_blocks(packed: Tensor, weight: Tensor) -> Tensor | None:
+    """The packed memory as a plain tensor, if its layout is one that gives the rows back."""
+    (rows, width), lane = weight.shape, 4 // weight.itemsize
+    memory = (ctypes.c_char * torch.ops.mkldnn._nbytes(packed)).from_address(
+        torch.ops.mkldnn.data_ptr(packed)
+    )
+    values = torch.frombuffer(memory, dtype=weight.dtype)
+    tokens = torch.cat((torch.arange(min(rows, 128)), torch.linspace(0, rows - 1, 128).long()))
+    for block in (64, 48, 32, 24, 16, 8):
+        count = -(-rows // block)
+        if len(values) % (count * block * lane) == 0:
+            blocks = values.view(count, -1, block, lane)[:, : width // lane]
+            if torch.equal(_packed_rows(blocks, tokens), weight[tokens]):
+                return blocks
+    return None

@@ -1,0 +1,1 @@
+"""From logits and hidden states to tokens and signals, on the model's device."""

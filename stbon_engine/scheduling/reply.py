@@ -1,0 +1,50 @@
+"""Hand a request's text to its caller."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from os.path import commonprefix
+
+from stbon_engine.generation import Generation
+from stbon_engine.prompting import PreparedPrompt
+from stbon_engine.results import Chunk, Result, Trace, Usage
+from stbon_engine.strategies import Branch
+
+
+class Reply:
+    def __init__(self, generation: Generation, prompt: PreparedPrompt) -> None:
+        self._generation, self._prompt = generation, prompt
+        self._chunks: list[Chunk] = []
+        self._sent = 0
+
+    def send_shared(self, candidates: Sequence[Branch]) -> None:
+        """Send the text that the answer will have whichever candidate wins."""
+        if self._generation.streamed:
+            self._send(self._parse(commonprefix([b.text[self._sent :] for b in candidates])))
+
+    def finish(self, winner: Branch, usage: Usage, trace: Trace) -> None:
+        assert winner.finish_reason is not None
+        self._send(self._parse(winner.text[self._sent :]))
+        last = self._prompt.parser.finish()
+        whole = Chunk.join([*self._chunks, last])
+        reason = winner.finish_reason
+        result = Result(
+            text=whole.text,
+            token_ids=list(winner.tokens),
+            prompt_token_ids=list(self._prompt.token_ids),
+            finish_reason="tool_calls" if whole.tool_calls and reason == "stop" else reason,
+            usage=usage,
+            trace=trace,
+            reasoning=whole.reasoning,
+            tool_calls=whole.tool_calls,
+            invalid_tool_calls=whole.invalid_tool_calls,
+        )
+        self._generation.put(replace(last, result=result))
+
+    def _parse(self, text: str) -> Chunk:
+        self._sent += len(text)
+        return self._prompt.parser.feed(text) if text else Chunk()
+
+    def _send(self, chunk: Chunk) -> None:
+        if chunk.text or chunk.reasoning or chunk.tool_calls or chunk.invalid_tool_calls:
+            self._chunks.append(chunk)
+            self._generation.put(chunk)

@@ -1,0 +1,186 @@
+"""Continuous batching: admit the requests that fit, and run them all in each step."""
+
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stbon_engine.devices import is_out_of_memory
+from stbon_engine.errors import CapacityError, GenerationError, STBoNError
+from stbon_engine.runners.base import MAX_ROWS, Runner
+from stbon_engine.runners.kv_store import KVStore, with_room
+from stbon_engine.scheduling.drawing import draw
+from stbon_engine.scheduling.prefix_cache import Prefix, PrefixCache
+from stbon_engine.scheduling.request import Drawn, Plan, Request
+from stbon_engine.scheduling.step_cost import StepCost
+
+MAX_WAITING = 4096
+_LEAST_PREFILL_ROWS = 64
+
+
+class Scheduler:
+    """Only `submit` may be called from other threads than the worker's."""
+
+    def __init__(self, runner: Runner[Any], budget: int, prefix_bytes: int) -> None:
+        self.runner, self.budget = runner, budget
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.prefixes = PrefixCache(prefix_bytes)
+        self._on_cpu = runner.device.type == "cpu"
+        self._cost = StepCost(expected_row_cost=0.06 if self._on_cpu else 0.01)
+
+    def submit(self, request: Request) -> None:
+        needed = with_room(len(request.prompt)) * self.runner.token_bytes
+        if needed > self.budget:
+            raise CapacityError(
+                f"The prompt's {len(request.prompt):,} tokens need {needed:,} bytes of cache, "
+                f"and cache_bytes is {self.budget:,}."
+            )
+        if len(self.waiting) >= MAX_WAITING:
+            raise CapacityError(f"The queue is full: {MAX_WAITING:,} requests are waiting.")
+        self.waiting.append(request)
+
+    def step(self) -> None:
+        started = time.perf_counter()
+        for request in [request for request in self.running if request.generation.cancelled]:
+            self._remove(request)
+        self._admit()
+        plans = self._plan()
+        for group in [plans] if plans and self.runner.takes_trees else [[plan] for plan in plans]:
+            self._run(group)
+        if plans and not any(plan.rows.is_prompt for plan in plans):
+            self._cost.record(sum(len(plan.rows) for plan in plans), time.perf_counter() - started)
+
+    def fail_all(self, make_error: Callable[[], Exception]) -> None:
+        while self.waiting:
+            self.waiting.popleft().generation.put(make_error())
+        for request in list(self.running):
+            self._fail(request, make_error())
+
+    def _admit(self) -> None:
+        """First come, first served. Each holds a claim on the most memory that it can need."""
+        while self.waiting:
+            request = self.waiting[0]
+            if not request.generation.cancelled:
+                together = [*self.running, request]
+                claimed = sum(map(self._claim, together))
+                rows = sum(len(other.candidates) for other in together)
+                if self.running and (
+                    claimed > self.budget or rows > MAX_ROWS - _LEAST_PREFILL_ROWS
+                ):
+                    return
+                request.cache = self.runner.new_cache(len(request.prompt))
+                self.running.append(request)
+            self.waiting.popleft()
+
+    def _claim(self, request: Request) -> int:
+        nodes = request.most_nodes(shares_prompt=self.runner.takes_trees)
+        return with_room(nodes) * self.runner.token_bytes
+
+    def _plan(self) -> list[Plan]:
+        decoding = [request for request in self.running if not request.unread]
+        rows = sum(len(request.running) for request in decoding)
+        room = MAX_ROWS - rows
+        if self._on_cpu and any(request.generation.streamed for request in decoding):
+            room = _LEAST_PREFILL_ROWS  # A full chunk would be a visible pause in the streams.
+
+        plans = []
+        for request in [request for request in self.running if request.unread]:
+            if room > 0 and self._attempt(request, self._reuse_prefix):
+                count = min(request.unread, room) if self.runner.chunks_prompts else request.unread
+                plans.append(request.plan_prefill(count))
+                room, rows = room - count, rows + count
+        if self.prefixes.nbytes:
+            held = sum(request.cache.nbytes for request in self.running)
+            self.prefixes.shrink_to(self.budget - max(held, sum(map(self._claim, self.running))))
+
+        if not self.runner.takes_trees:
+            return [*(request.plan_decode() for request in decoding), *plans]
+        trees = self._cost.choose([r.guesses() for r in decoding], rows, MAX_ROWS - rows)
+        return [*map(Request.plan_decode, decoding, trees), *plans]
+
+    def _reuse_prefix(self, request: Request) -> None:
+        if request.prefilled == 0 and isinstance(request.cache, KVStore):
+            running = [
+                Prefix(other.prompt[: other.prefilled], other.cache)
+                for other in self.running
+                if isinstance(other.cache, KVStore)
+            ]
+            reused = self.prefixes.fill(request.cache, request.prompt, running)
+            request.prefilled = request.cached_tokens = reused
+
+    def _run(self, plans: list[Plan], *, retried: bool = False) -> None:
+        try:
+            output = self.runner.step([plan.rows for plan in plans])
+        except Exception as error:
+            self._recover(plans, error, retried)
+            return
+        if not self._on_cpu:
+            self._send_text()  # The readers work while the device does.
+        try:
+            results = draw(plans, output, lambda plan, error: self._fail(plan.request, error))
+        except Exception as error:
+            for plan in plans:
+                self._fail(plan.request, error)
+            return
+        for plan, drawn in zip(plans, results, strict=True):
+            self._attempt(plan.request, self._advance, plan, drawn)
+        if self._on_cpu:
+            self._send_text()
+
+    def _recover(self, plans: list[Plan], error: Exception, retried: bool) -> None:
+        """Run each request of a failed step alone, so that only the one at fault fails."""
+        traceback.clear_frames(error.__traceback__)  # They hold the step's tensors.
+        out_of_memory = is_out_of_memory(error)
+        if out_of_memory:
+            self.prefixes.shrink_to(0)
+        if self.runner.takes_trees and not retried and (out_of_memory or len(plans) > 1):
+            for plan in plans:
+                self._run([plan], retried=True)
+        else:
+            self._fail(plans[0].request, error)
+
+    def _advance(self, request: Request, plan: Plan, drawn: Drawn) -> None:
+        request.advance(plan, drawn)
+        if request.done:
+            if isinstance(request.cache, KVStore):
+                said = np.array(request.candidates[0].tokens[:-1], np.int64)
+                self.prefixes.add(Prefix(np.concatenate((request.prompt, said)), request.cache))
+            request.finish()
+            self._remove(request)
+        elif request.cache.nbytes > self.budget:
+            raise CapacityError(
+                f"The request's cache grew to {request.cache.nbytes:,} bytes, and cache_bytes is "
+                f"{self.budget:,}. Lower best_of or max_tokens, or raise cache_bytes."
+            )
+
+    def _send_text(self) -> None:
+        for request in [request for request in self.running if request.generation.streamed]:
+            self._attempt(request, lambda one: one.reply.send_shared(one.candidates))
+
+    def _attempt(self, request: Request, work: Callable[..., None], *arguments: Any) -> bool:
+        """Do a running request's own work. If that raises, the request fails alone."""
+        try:
+            if request in self.running:
+                work(request, *arguments)
+        except Exception as error:
+            self._fail(request, error)
+        return request in self.running
+
+    def _fail(self, request: Request, error: Exception) -> None:
+        if request not in self.running:
+            return
+        self._remove(request)
+        traceback.clear_frames(error.__traceback__)
+        if not isinstance(error, STBoNError):
+            kind = CapacityError if is_out_of_memory(error) else GenerationError
+            cause, error = error, kind(f"The request failed with {type(error).__name__}: {error}")
+            error.__cause__ = cause
+        request.generation.put(error)
+
+    def _remove(self, request: Request) -> None:
+        self.running.remove(request)
+        del request.cache, request.sums  # An error's traceback may keep the request alive.

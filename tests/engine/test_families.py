@@ -1,0 +1,137 @@
+"""Every family's logits and hidden states against plain transformers."""
+
+import copy
+import random
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from stbon_engine import Engine, LoadingOptions, ModelLoadError
+from stbon_engine.runners import fusion
+from stbon_engine.runners.base import Rows
+from stbon_engine.runners.selection import choose_runner
+from tests import oracle
+from tests.models import FAST_FAMILIES, PORTABLE_FAMILIES, tiny_model, tokenizer
+
+VOCABULARY = 300
+
+
+def build(model, *, owned=True, **options):
+    with torch.inference_mode():
+        return choose_runner(copy.deepcopy(model), LoadingOptions(**options), None, owned=owned)
+
+
+@torch.inference_mode()
+def check_random_trees(model, runner, *, steps=6, prompt_lengths=(39, 75), tolerance=2e-4):
+    """Prefill in chunks, then fork, prune and (where the runner can) draft, in shared steps."""
+    rng = random.Random(0)
+    requests = []
+    for length in prompt_lengths:
+        prompt = rng.choices(range(VOCABULARY), k=length)
+        cache = runner.new_cache(length)
+        cuts = [0, 5, length] if runner.chunks_prompts else [0, length]
+        for start, stop in zip(cuts, cuts[1:], strict=False):
+            parents = range(start - 1, stop - 1)
+            chunk = Rows(cache, start, prompt[start:stop], range(start, stop), parents, 1, True)
+            chunk.is_prompt = True
+            check_step(model, runner, [chunk], [prompt[:stop]], tolerance)
+            cache.keep([stop - 1])
+        requests.append((cache, {length - 1: prompt}))
+
+    for step in range(steps):
+        work = []
+        for cache, paths in requests:
+            first, tips = max(paths) + 20, list(paths)
+            rows = Rows(cache, first, [], [], [], rng.choice([1, 2, 5]), hidden=True)
+            for node in range(first, first + rows.outputs):
+                parent = rng.choice(list(paths) if runner.takes_trees else tips)
+                paths[node] = [*paths[parent], rng.randrange(VOCABULARY)]
+                rows.tokens.append(paths[node][-1])
+                rows.positions.append(len(paths[parent]))
+                rows.parents.append(parent)
+            rows.paused = tips[:1] if step % 2 else ()
+            work.append((rows, [paths[node] for node in rows.output_nodes]))
+        for group in [work] if runner.takes_trees else [[one] for one in work]:
+            sequences = [sequence for _, paths in group for sequence in paths]
+            check_step(model, runner, [rows for rows, _ in group], sequences, tolerance)
+        for (cache, paths), (rows, _) in zip(requests, work, strict=True):
+            kept = {*rng.choices(rows.output_nodes, k=2), *rows.paused}
+            cache.keep(kept, shrink=step == 3)
+            for node in paths.keys() - kept:
+                del paths[node]
+
+
+def check_step(model, runner, batch, sequences, tolerance):
+    output = runner.step(batch)
+    assert len(output.logits) == len(sequences)
+    for row, sequence in enumerate(sequences):
+        logits, hidden = oracle.forward(model, sequence)
+        for ours, theirs in (
+            (output.logits[row], logits[-1]),
+            (output.hidden[:, row], hidden[:, -1]),
+        ):
+            scale = float(theirs.abs().max())
+            torch.testing.assert_close(ours.to(theirs), theirs, atol=tolerance * scale, rtol=0)
+
+
+@pytest.mark.parametrize("owned", [True, False])
+@pytest.mark.parametrize("family", FAST_FAMILIES)
+def test_fast_runner_matches_transformers(family, owned):
+    model = tiny_model(family, vocab_size=VOCABULARY)
+    check_random_trees(model, build(model, owned=owned, runner="fast"))
+
+
+@pytest.mark.parametrize("family", PORTABLE_FAMILIES)
+def test_other_models_take_the_portable_runner_and_match(family):
+    model = tiny_model(family, vocab_size=VOCABULARY)
+    runner = build(model, owned=False)
+    assert runner.name == "portable"
+    check_random_trees(model, runner, steps=8, prompt_lengths=(42, 75))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "gpt2"])
+def test_portable_runner_matches_on_plain_models(family):
+    model = tiny_model(family, vocab_size=VOCABULARY)
+    check_random_trees(model, build(model, runner="portable"))
+
+
+@pytest.mark.parametrize("family", ["llama-tied-mha", "gemma3", "gpt2"])
+def test_bfloat16_stays_within_rounding(family):
+    model = tiny_model(family, vocab_size=VOCABULARY, initializer_range=0.05)
+    half = copy.deepcopy(model).bfloat16()
+    check_random_trees(model, build(half, runner="fast"), tolerance=0.06)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_int8_stays_near_the_logits(family):
+    model = tiny_model(family, vocab_size=VOCABULARY, initializer_range=0.05)
+    check_random_trees(model, build(model, quantize="int8"), tolerance=0.05)
+
+
+def test_the_text_half_of_a_multimodal_model_takes_the_fast_runner():
+    text = tiny_model("gemma3", vocab_size=VOCABULARY).config.to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config={**vision, "num_attention_heads": 2}
+    )
+    model = AutoModelForCausalLM.from_config(config).eval()
+    check_random_trees(model, build(model, runner="fast"))
+
+
+def test_a_wrong_fusion_is_caught_at_load(monkeypatch):
+    monkeypatch.setattr(fusion.GatedMLP, "forward", lambda self, x: x)
+    model = tiny_model(vocab_size=VOCABULARY)
+    assert build(model, owned=False).name == "portable"
+    with pytest.raises(ModelLoadError, match="against transformers, a row is off by"):
+        build(model, runner="fast")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "mamba", "lfm2"])
+def test_whole_requests_match_transformers(family):
+    model = tiny_model(family)
+    with Engine(model=model, tokenizer=tokenizer()) as engine:
+        result = engine.generate("Hello there", temperature=0, max_tokens=16)
+        assert result.token_ids == oracle.greedy(model, result.prompt_token_ids, 16)
+        result = engine.generate("Hello there", best_of=4, window=5, max_tokens=16, seed=0)
+        oracle.assert_is_st_bon(model, result, max_tokens=16, window=5)

@@ -1,0 +1,79 @@
+"""The models that the tests run: one small real one, and tiny random ones of each family."""
+
+import functools
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+_TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.15,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+_ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
+
+FAST_FAMILIES = {
+    "llama": ("llama", {}),
+    "llama-tied-mha": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
+    "llama-dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "mistral": ("mistral", {"sliding_window": 8}),
+    "gemma": ("gemma", {}),
+    "gemma2": ("gemma2", {"sliding_window": 8, "attn_logit_softcapping": 0.5}),
+    "gemma3": ("gemma3_text", {"sliding_window": 8, "layer_types": _ALTERNATING}),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.5}),
+    "gpt2": ("gpt2", {"num_key_value_heads": 4}),
+    "granite": ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.3}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3-moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2}),
+}
+PORTABLE_FAMILIES = {
+    "mamba": ("mamba", {"state_size": 4}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}),
+    "gpt-oss": ("gpt_oss", {"sliding_window": 8, "num_local_experts": 4}),
+    "bloom": ("bloom", {}),
+    "phi3-longrope": (
+        "phi3",
+        {
+            "original_max_position_embeddings": 44,
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "short_factor": [1.0] * 8,
+                "long_factor": [4.0] * 8,
+            },
+        },
+    ),
+}
+
+
+@functools.cache
+def tokenizer():
+    return AutoTokenizer.from_pretrained(SMALL_MODEL)
+
+
+def tiny_model(family="llama", **changes):
+    """A random model with the small model's vocabulary, and plain eager attention."""
+    kind, settings = (FAST_FAMILIES | PORTABLE_FAMILIES)[family]
+    settings = {"vocab_size": len(tokenizer()), **_TINY, **settings, **changes}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(kind, **settings), attn_implementation="eager"
+    )
+    with torch.no_grad():
+        # Norm weights and biases start as constants, which would hide a mix-up between them.
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(torch.randn_like(parameter) * 0.1)
+    return model.eval()
