@@ -1,0 +1,249 @@
+"""What the adapters of every framework share: their fields, their engine and their batches."""
+
+import asyncio
+import threading
+import uuid
+import weakref
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, Literal, Self, TypeVar, cast
+
+from anyio.from_thread import start_blocking_portal
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic_core import to_jsonable_python
+from tqdm.auto import tqdm
+from transformers import AutoConfig
+
+from stbon_engine import Engine, loading, shared_engine
+from stbon_engine.base import BaseEngine, Prompt
+from stbon_engine.errors import OptionError
+from stbon_engine.options import (
+    DecodingOptions,
+    LoadingOptions,
+    RequestOptions,
+    option_error,
+    parse_options,
+)
+from stbon_engine.results import Result
+
+T = TypeVar("T")
+
+# pydantic takes a setting from the last base that has it, so each final class names these again.
+ADAPTER_CONFIG = ConfigDict(
+    extra="forbid", arbitrary_types_allowed=True, hide_input_in_errors=True, allow_inf_nan=False
+)
+_MAX_IN_FLIGHT = 256
+
+_identities: dict[int, str] = {}
+_object_engines: weakref.WeakValueDictionary[str, BaseEngine] = weakref.WeakValueDictionary()
+_object_engines_lock = threading.Lock()
+
+
+class Adapter(DecodingOptions, LoadingOptions):
+    """Every decoding and loading option as a field, and one of `model_id`, `model` or `engine`."""
+
+    model_config = ADAPTER_CONFIG
+
+    model_id: str | None = None
+    """A hub id or a folder. The weights load on the first call."""
+    model: Any = Field(default=None, exclude=True, repr=False)
+    """A transformers model that is already loaded. It needs `tokenizer`."""
+    tokenizer: Any = Field(default=None, exclude=True, repr=False)
+    engine: BaseEngine | None = Field(default=None, exclude=True, repr=False)
+    trace_detail: Literal["auto", "full", "summary"] = "auto"
+    """A summary has no features or branches. "auto" gives it to calls with tools, since agents
+    store every turn."""
+
+    _held_engines: dict[str, BaseEngine] = PrivateAttr(default_factory=dict)
+
+    def __init__(self, **fields: Any) -> None:
+        if isinstance(fields.get("model"), str) and "model_id" not in fields:
+            fields["model_id"] = fields.pop("model")
+        if sum(fields.get(name) is not None for name in ("model_id", "model", "engine")) != 1:
+            raise OptionError("Give exactly one of model_id, model (with tokenizer) and engine.")
+        if (fields.get("model") is None) != (fields.get("tokenizer") is None):
+            raise OptionError("model and tokenizer must be given together.")
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise option_error(error) from None
+        if self.engine is not None and (unused := self._loading.model_dump(exclude_defaults=True)):
+            raise OptionError(f"The engine is already loaded, so {', '.join(unused)} cannot apply.")
+
+    def model_post_init(self, context: Any, /) -> None:
+        # Without this, pydantic's hook for private attributes would hide the framework's hook.
+        super().model_post_init(context)
+
+    @property
+    def model_name(self) -> str:
+        source = self.model if self.engine is None else self.engine
+        name = getattr(source, "model_id", None) or getattr(source, "name_or_path", None)
+        return self.model_id or name or type(source).__name__
+
+    def get_engine(self) -> BaseEngine:
+        """The engine, shared with equal adapters. The first call loads the weights."""
+        if self.engine is not None:
+            return self.engine
+        if self.model_id is not None:
+            return shared_engine(self.model_id, self._loading)
+        key = f"{_identity(self.model)} {_identity(self.tokenizer)} {self._loading!r}"
+        with _object_engines_lock:
+            engine = _object_engines.get(key) or Engine(
+                model=self.model, tokenizer=self.tokenizer, **dict(self._loading)
+            )
+            _object_engines[key] = self._held_engines[key] = engine
+        return engine
+
+    async def aget_engine(self) -> BaseEngine:
+        return await asyncio.to_thread(self.get_engine)
+
+    def get_context_window(self) -> int:
+        """The model's own context window. It loads no weights."""
+        if self.engine is not None:
+            return self.engine.context_window
+        if self.model_id is None:
+            return loading.context_window(self.model)
+        return _stated_window(self.model_id, self.revision, self.token, self.trust_remote_code)
+
+    def encode(self, text: str) -> list[int]:
+        """The model's own tokens for plain text."""
+        return self.get_engine().encode(text)
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        """Copy the settings and share the weights."""
+        memo = {} if memo is None else memo
+        for shared in (self.engine, self.model, self.tokenizer, self._held_engines):
+            memo[id(shared)] = shared
+        return super().__deepcopy__(memo)
+
+    # LlamaIndex's own pair deletes what it cannot pickle, from the live object too.
+    def __getstate__(self) -> dict[str, Any]:
+        state = BaseModel.__getstate__(self)
+        state["__dict__"] = {**state["__dict__"], "token": None}
+        state["__pydantic_private__"] = {**state["__pydantic_private__"], "_held_engines": {}}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        BaseModel.__setstate__(self, state)
+
+    @property
+    def _loading(self) -> LoadingOptions:
+        return parse_options(LoadingOptions, self._given(LoadingOptions))
+
+    def _given(self, kind: type[BaseModel]) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set & {*kind.model_fields}}
+
+    def _options(self, call: Mapping[str, Any]) -> dict[str, Any]:
+        """The engine's options for a call. A bad one is refused before any weights load."""
+        parsed = parse_options(RequestOptions, self._given(DecodingOptions), call)
+        return {name: getattr(parsed, name) for name in parsed.model_fields_set}
+
+    def _describe(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Everything that decides a call's answer, as JSON, for cache keys and traces."""
+        settings = {name: getattr(self, name) for name in DecodingOptions.model_fields}
+        settings |= {"model_name": self.model_name, "trace_detail": self.trace_detail}
+        settings |= self._loading.model_dump() | dict(options)
+        for name in ("engine", "model", "tokenizer"):
+            if (source := getattr(self, name)) is not None:
+                settings[f"{name}_object"] = _identity(source)
+        return {
+            name: _identity(value) if callable(value) else _to_json(value)
+            for name, value in sorted(settings.items())
+        }
+
+    def _report(self, result: Result, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A result's metadata, as JSON."""
+        usage, trace = _to_json(result.usage), _to_json(result.trace)
+        usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
+        if self.trace_detail == "summary" or (self.trace_detail == "auto" and options.get("tools")):
+            del trace["features"], trace["branches"]
+        return {
+            "model_name": self.model_name,
+            "finish_reason": result.finish_reason,
+            "usage": usage,
+            "trace": trace,
+        }
+
+
+def as_prompt(messages: list[dict[str, Any]], options: Mapping[str, Any]) -> Prompt:
+    """A framework wraps a string in a user turn, which `raw=True` must undo."""
+    if options.get("raw") and [message["role"] for message in messages] == ["user"]:
+        return messages[0]["content"]
+    return messages
+
+
+def tool_call_entry(call_id: str | None, name: str, arguments: Any) -> dict[str, Any]:
+    """A call as transformers' chat templates read it."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tool_choice_option(choice: Any) -> Any:
+    """The engine's `tool_choice` for each of the forms that the frameworks use."""
+    if isinstance(choice, Mapping):
+        choice = choice.get("function", choice).get("name") or choice.get("type")
+    if choice is None or choice is False:
+        return "auto"
+    return "required" if choice is True or choice == "any" else choice
+
+
+async def run_together(
+    calls: Sequence[Callable[[], Awaitable[T]]],
+    *,
+    return_exceptions: bool = False,
+    progress: bool = False,
+    limit: int | None = None,
+) -> list[Any]:
+    """Run calls at once, so they share the engine's steps. A raised failure cancels the rest."""
+    outcomes: list[T | Exception | None] = [None] * len(calls)
+    waiting = enumerate(calls)
+
+    async def work() -> None:
+        for index, call in waiting:
+            try:
+                outcomes[index] = await call()
+            except Exception as error:
+                if not return_exceptions:
+                    raise
+                outcomes[index] = error
+            bar.update()
+
+    with tqdm(total=len(calls), unit="answer", disable=not progress) as bar:
+        count = min(len(calls), limit or _MAX_IN_FLIGHT)
+        workers = [asyncio.create_task(work()) for _ in range(count)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)
+    return outcomes
+
+
+def run_blocking(call: Callable[[], Awaitable[T]]) -> T:
+    """Wait for an async call, even inside a running event loop. Ctrl-C cancels it."""
+    with start_blocking_portal() as portal:
+        return portal.call(call)
+
+
+@cache
+def _stated_window(model_id: str, revision: str | None, token: Any, remote_code: bool) -> int:
+    options = LoadingOptions(revision=revision, token=token, trust_remote_code=remote_code)
+    with loading.load_errors(model_id):
+        config = AutoConfig.from_pretrained(model_id, **loading._hub_arguments(options))
+    return loading.context_window(cast(Any, SimpleNamespace(config=config)))
+
+
+def _to_json(value: Any) -> Any:
+    return to_jsonable_python(value, inf_nan_mode="null", fallback=_identity)
+
+
+def _identity(value: object) -> str:
+    """A name that no other object ever has. Functions share names, and addresses are reused."""
+    name = f"{getattr(value, '__qualname__', type(value).__name__)}#{uuid.uuid4().hex}"
+    if id(value) not in _identities:
+        try:
+            weakref.finalize(value, _identities.pop, id(value), None)
+        except TypeError:  # Its end cannot be seen, so it never matches a cached answer.
+            return name
+    return _identities.setdefault(id(value), name)
