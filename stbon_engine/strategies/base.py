@@ -47,6 +47,10 @@ class Branch:
     def mean_logprob(self) -> float:
         return math.fsum(self.logprobs) / len(self.logprobs)
 
+    @property
+    def mean_certainty(self) -> float:
+        return math.fsum(self.certainties) / len(self.certainties)
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -81,3 +85,10 @@ class Strategy(ABC):
     @abstractmethod
     def decide(self, branches: Sequence[Branch]) -> Decision:
         """Called after each step with all N branches, the dropped ones too."""
+
+
+def best(branches: Sequence[Branch], costs: Sequence[float]) -> int:
+    """The index of the branch of least cost; ties go to the likelier, then the earlier."""
+    least = min(costs)
+    tied = [branch for branch, cost in zip(branches, costs, strict=True) if cost == least]
+    return min(tied, key=lambda branch: (-branch.mean_logprob, branch.index)).index

@@ -4,16 +4,22 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from stbon_engine.options import DecodingOptions
-from stbon_engine.strategies.base import Branch, Decision, Strategy
+from stbon_engine.strategies.base import Branch, Decision, Strategy, best
+from stbon_engine.strategies.similarity import rouge_l_table
+
+# One text with no word in common must not make every other distance infinite.
+_LEAST_ROUGE_L = 1e-3
 
 
 class STBoN(Strategy):
-    needs_features = True
-
     def __init__(self, options: DecodingOptions) -> None:
         super().__init__()
         self._options = options
+        self.needs_features = options.early_score != "rouge-l"
+        self.needs_last_layer = options.early_score == "last-layer"
 
     def longest_race(self) -> int:
         return self._last_vote(self._options.max_split_step)
@@ -41,9 +47,14 @@ class STBoN(Strategy):
         )
 
     def _vote(self, branches: Sequence[Branch]) -> None:
-        features = [branch.feature for branch in branches]
-        self.features.append(features)
-        self.votes.append(best(branches, distances(features)))
+        if self._options.early_score == "coe":
+            self.features.append([branch.feature for branch in branches])
+            costs = distances(self.features[-1])
+        elif self._options.early_score == "last-layer":
+            costs = last_layer_distances(branches)
+        else:
+            costs = rouge_l_distances(branches)
+        self.votes.append(best(branches, costs))
 
 
 def distances(features: Sequence[float]) -> list[float]:
@@ -59,8 +70,17 @@ def distances(features: Sequence[float]) -> list[float]:
     ]
 
 
-def best(branches: Sequence[Branch], costs: Sequence[float]) -> int:
-    """The index of the branch of least cost; ties go to the likelier, then the earlier."""
-    least = min(costs)
-    tied = [branch for branch, cost in zip(branches, costs, strict=True) if cost == least]
-    return min(tied, key=lambda branch: (-branch.mean_logprob, branch.index)).index
+def last_layer_distances(branches: Sequence[Branch]) -> list[float]:
+    """Each last-layer mean's summed squared distance to the other finite ones."""
+    means = np.array([branch.last_layer for branch in branches], dtype=np.float64)
+    is_finite = np.isfinite(means).all(axis=1)
+    return [
+        math.fsum(np.square(means[is_finite] - mean).sum(axis=1)) if finite else math.inf
+        for mean, finite in zip(means, is_finite, strict=True)
+    ]
+
+
+def rouge_l_distances(branches: Sequence[Branch]) -> list[float]:
+    """Each text's summed 1 / ROUGE-L to the others."""
+    table = rouge_l_table([branch.text for branch in branches])
+    return [math.fsum(1 / max(score, _LEAST_ROUGE_L) for score in row) for row in table]

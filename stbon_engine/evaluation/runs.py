@@ -1,0 +1,184 @@
+"""Runs the model for an evaluation. Each result is saved at once and never computed again."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from tqdm.auto import tqdm
+
+from stbon_engine.errors import PromptError
+from stbon_engine.evaluation.errors import EvaluationError
+from stbon_engine.evaluation.recording import Recorder, Sample
+from stbon_engine.evaluation.store import Store, digest
+from stbon_engine.evaluation.tasks import Item
+from stbon_engine.generation import Generation
+from stbon_engine.options import LoadingOptions, RequestOptions
+from stbon_engine.results import Chunk
+
+if TYPE_CHECKING:
+    from stbon_engine import Engine
+
+_ROWS_IN_FLIGHT = 96
+_MOST_QUESTIONS_IN_FLIGHT = 16
+_MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja")
+_SAMPLING_OPTIONS = {"temperature", "top_k", "top_p", "repetition_penalty", "max_tokens"}
+_PICKING_OPTIONS = {
+    *("strategy", "best_of", "window", "max_split_step", "early_score"),
+    *("extract_answer", "reward", "draft"),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One request for each question. A recording keeps all its samples, the rest their answer."""
+
+    options: RequestOptions
+    is_recording: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    sampled_tokens: int
+
+
+def sampling_of(options: RequestOptions) -> dict[str, Any]:
+    """The options that decide what each branch writes. A new one, unused, spoils no recording."""
+    changed = options.model_dump(exclude=_PICKING_OPTIONS, exclude_defaults=True)
+    return changed | options.model_dump(include=_SAMPLING_OPTIONS)
+
+
+class _Watched(Generation):
+    """Puts itself on a queue when it ends."""
+
+    def __init__(self, ended: "SimpleQueue[_Watched]") -> None:
+        super().__init__(streamed=False)
+        self._ended = ended
+
+    def put(self, event: Chunk | BaseException) -> None:
+        super().put(event)
+        if isinstance(event, BaseException) or event.result:
+            self._ended.put(self)
+
+
+class ModelRuns:
+    """The weights load only if something is missing from the store."""
+
+    def __init__(self, model: str, loading: LoadingOptions, store: Store, progress: bool) -> None:
+        self._model, self.loading, self.store, self._progress = model, loading, store, progress
+        self._engine: Engine | None = None
+        self._identity = [*_fingerprint(model), loading.revision, loading.dtype, loading.quantize]
+        self._session = uuid.uuid4().hex
+
+    def samples(self, item: Item, options: RequestOptions) -> list[Sample]:
+        saved = self.store.get(self.key(item, Job(options, is_recording=True)))
+        return [Sample(**sample) for sample in saved[: options.best_of]]
+
+    def answer(self, item: Item, options: RequestOptions) -> Answer:
+        return Answer(**self.store.get(self.key(item, Job(options))))
+
+    def complete(self, items: Sequence[Item], jobs: Sequence[Job], label: str) -> None:
+        """Run what is missing. A question's jobs run in turn, so they share its cached prompt."""
+        unique = {item.prompt: item for item in items}.values()
+        todo = [(item, [job for job in jobs if self._is_missing(item, job)]) for item in unique]
+        waiting = [(item, missing) for item, missing in reversed(todo) if missing]
+        if not waiting:
+            return
+        engine, ended = self.engine(), SimpleQueue[_Watched]()
+        rows = max(job.options.best_of for job in jobs)
+        room = min(max(_ROWS_IN_FLIGHT // rows, 1), _MOST_QUESTIONS_IN_FLIGHT)
+        running: dict[_Watched, tuple[Item, list[Job], Recorder | None]] = {}
+        bar = self.bar(label, todo, initial=len(todo) - len(waiting))
+        try:
+            while waiting or running:
+                while waiting and len(running) < room:
+                    item, missing = waiting.pop()
+                    options = seeded(missing[0].options, item)
+                    recorder = Recorder(options) if missing[0].is_recording else None
+                    running[generation := _Watched(ended)] = item, missing, recorder
+                    engine.start(generation, item.prompt, options, strategy=recorder)
+                generation = ended.get()
+                item, (job, *missing), recorder = running.pop(generation)
+                result = generation.result()
+                if recorder:
+                    read = _reader(engine, item, job.options)
+                    saved: Any = [vars(sample) for sample in recorder.samples(read)]
+                else:
+                    saved = asdict(Answer(result.text, result.usage.sampled_tokens))
+                self.store.put(self.key(item, job), saved)
+                if missing:
+                    waiting.append((item, missing))
+                else:
+                    bar.update()
+        except PromptError as error:
+            raise EvaluationError(f"{item.where}: {error}") from error
+        finally:
+            bar.close()
+            for generation in running:
+                generation.cancel()
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+            self._engine = None
+
+    def engine(self, **changes: Any) -> "Engine":
+        """The engine, loaded again if its loading options change."""
+        from stbon_engine import Engine
+
+        loading = self.loading.model_copy(update=changes)
+        if self._engine is None or self._engine.loading != loading:
+            self.close()
+            self._engine = Engine(self._model, **dict(loading))
+        return self._engine
+
+    def _is_missing(self, item: Item, job: Job) -> bool:
+        saved = self.store.get(self.key(item, job))
+        return saved is None or (job.is_recording and len(saved) < job.options.best_of)
+
+    def key(self, item: Item, job: Job) -> Any:
+        settings = sampling_of(job.options)
+        if not job.is_recording and job.options.temperature > 0:
+            # Nothing says that a function is the same in another run, so it matches only in this.
+            settings |= {
+                name: f"{self._session} {id(value)}" if callable(value) else value
+                for name, value in job.options
+                if name in _PICKING_OPTIONS
+            }
+        return [self._identity, item.prompt, job.is_recording, settings]
+
+    def bar(self, label: str, items: Sequence[Any], initial: int = 0) -> "tqdm[Any]":
+        return tqdm(items, label, initial=initial, unit="question", disable=not self._progress)
+
+
+def seeded(options: RequestOptions, item: Item) -> RequestOptions:
+    """Each question has draws of its own, whatever its place in the file."""
+    return options.model_copy(update={"seed": int(digest([options.seed, item.prompt])[:12], 16)})
+
+
+def _fingerprint(model: str) -> list[Any]:
+    """A folder's weights can be overwritten, as in training, and must then be sampled anew."""
+    if not (folder := Path(model)).is_dir():
+        return [model]
+    files = [file for file in sorted(folder.iterdir()) if file.suffix in _MODEL_SUFFIXES]
+    return [str(folder.resolve()), *([f.name, f.stat().st_mtime_ns] for f in files)]
+
+
+def _reader(engine: "Engine", item: Item, options: RequestOptions) -> Callable[[str], Chunk]:
+    """Parses a branch's raw text as the engine does. The prompt may open a thinking block."""
+    from stbon_engine.prompting import Prompter
+
+    tokenizer, window = engine.tokenizer, engine.context_window
+    prompter = Prompter(
+        tokenizer, context_window=window, eos_ids=frozenset(), vocab_size=len(tokenizer)
+    )
+    parser = prompter.prepare(item.prompt, options).parser
+
+    def read(text: str) -> Chunk:
+        fresh = parser.fresh()
+        return Chunk.join([fresh.feed(text), fresh.finish()])
+
+    return read

@@ -1,0 +1,130 @@
+"""Turns rows into prompts and reference answers."""
+
+import json
+import re
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stbon_engine.evaluation.errors import EvaluationError
+from stbon_engine.evaluation.files import Row, column_name, read_rows
+
+QUESTION_COLUMNS = ("question", "prompt", "instruction", "problem", "query", "input")
+ANSWER_COLUMNS = ("answer", "reference", "expected", "target", "gold", "summary", "output", "label")
+_QUESTION_PARTS = ("context", "question", "input", "choices", "options")
+
+
+@dataclass(frozen=True)
+class Item:
+    prompt: str
+    reference: str | None = None
+    where: str = "a question"
+    """Its file and line, for messages."""
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    items: Sequence[Item]
+    grader: str = "auto"
+
+
+def read_task(
+    path: str | Path, *, template: str | None = None, answer_column: str | None = None
+) -> Task:
+    """Read a JSONL or CSV file. `template` makes each prompt from columns: "Solve {question}"."""
+    parts = _parse_template(template) if template is not None else None
+    wanted = [name for _, name in parts if name] if parts else list(QUESTION_COLUMNS)
+    answers = [column_name(answer_column)] if answer_column else list(ANSWER_COLUMNS)
+    rows = read_rows(Path(path), wanted + answers)
+    if not rows:
+        raise EvaluationError(f"{path} has no questions.")
+    columns = list(dict.fromkeys(name for row in rows for name in row.cells))
+    answer = next((name for name in answers if name in columns), None)
+    if answer_column and answer is None:
+        raise EvaluationError(f"{path} has no column {answer_column!r}, only {columns}.")
+    if parts and (missing := [name for name in wanted if name not in columns]):
+        raise EvaluationError(
+            f"The template names {missing[0]!r}, but {path} has only {columns}. "
+            "Write a literal brace twice."
+        )
+    if parts and answer in wanted:
+        raise EvaluationError(f"The template would show the model the answer column, {answer!r}.")
+    question = next((name for name in QUESTION_COLUMNS if name in columns), None)
+    if not parts and question is None:
+        raise EvaluationError(
+            f"{path} has no question column, only {columns}. Name one of them "
+            f"{' or '.join(QUESTION_COLUMNS[:2])}, or give a template such as '{{{columns[0]}}}'."
+        )
+    items = [
+        Item(
+            _fill(parts, row) if parts else _plain_prompt(row, str(question), answer),
+            _reference(row, answer) if answer else None,
+            row.where,
+        )
+        for row in rows
+    ]
+    return Task(Path(path).name, items)
+
+
+def lettered(choices: Sequence[Any]) -> str:
+    letters = zip(string.ascii_uppercase, choices, strict=False)
+    return "\n".join(f"({letter}) {choice}" for letter, choice in letters)
+
+
+def _parse_template(template: str) -> list[tuple[str, str]]:
+    """Literal text, each piece followed by a column name or by nothing."""
+    try:
+        parsed = list(string.Formatter().parse(template))
+    except ValueError as error:
+        raise EvaluationError(f"Bad template: {error}. Write a literal brace twice.") from None
+    if any(name == "" or spec for _, name, spec, _ in parsed) or not any(p[1] for p in parsed):
+        raise EvaluationError(
+            "A template needs a column's name in each pair of braces, as in '{question}'. "
+            "Write a literal brace twice."
+        )
+    return [(literal, column_name(name or "")) for literal, name, _, _ in parsed]
+
+
+def _fill(parts: list[tuple[str, str]], row: Row) -> str:
+    return "".join(literal + (_required(row, name) if name else "") for literal, name in parts)
+
+
+def _plain_prompt(row: Row, question: str, answer: str | None) -> str:
+    """The question, with the context and the options that the file gives it."""
+    names = dict.fromkeys(question if name == "question" else name for name in _QUESTION_PARTS)
+    texts = [
+        _required(row, name) if name == question else _text(row, name)
+        for name in names
+        if name != answer
+    ]
+    return "\n\n".join(filter(None, texts))
+
+
+def _reference(row: Row, name: str) -> str:
+    text = _required(row, name)
+    if row.decimal_comma and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", text):
+        raise EvaluationError(
+            f"{row.where}: {text} may be a whole number or a decimal. Write it with no "
+            "thousands separator, or add a 0 to its decimals."
+        )
+    if row.decimal_comma and re.fullmatch(r"-?[\d.]+,\d+", text):
+        return text.replace(".", "").replace(",", ".")
+    return text
+
+
+def _required(row: Row, name: str) -> str:
+    if text := _text(row, name):
+        return text
+    raise EvaluationError(f"{row.where}: {name!r} is missing or empty.")
+
+
+def _text(row: Row, name: str) -> str:
+    value = row.cells.get(name)
+    if isinstance(value, list) and name in ("choices", "options"):
+        return lettered(value)
+    if value is None or isinstance(value, str):
+        return (value or "").strip()
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,5 @@
+from stbon_engine.strategies.vote import Vote
+
+
+class Consensus(Vote):
+    pass
