@@ -20,6 +20,11 @@ class Detokenizer:
         self._anchor = list(anchor)
         self._restart(self._anchor if mid_text else [])
 
+    def _restart(self, context: list[int]) -> None:
+        self._context = context
+        self._pending: list[int] = []
+        self._stream = DecodeStream(ids=context, skip_special_tokens=False)
+
     def push(self, token: int) -> str:
         """The characters that this token completes."""
         if token in self._hidden or self._tokenizer.id_to_token(token) is None:
@@ -52,8 +57,3 @@ class Detokenizer:
         text = self._pending_text()
         self._restart(self._anchor)
         return text
-
-    def _restart(self, context: list[int]) -> None:
-        self._context = context
-        self._pending: list[int] = []
-        self._stream = DecodeStream(ids=context, skip_special_tokens=False)

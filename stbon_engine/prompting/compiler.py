@@ -15,7 +15,7 @@ from stbon_engine.prompting.matcher import Matcher
 from stbon_engine.prompting.schemas import AnswerForm
 
 _CACHED_GRAMMARS = 32
-_SOURCE_POSITION = re.compile(r"^at \d+\(\d+\): |failed to compile JSON schema: |\n +\d+ \|(?s:.*)")
+_NOISE = re.compile(r"^at \S+ |failed to compile JSON schema: |\n( +\d+ \||<non-verbose)(?s:.*)")
 
 
 class GrammarCompiler:
@@ -52,9 +52,8 @@ class GrammarCompiler:
             # Every copy starts with this mask, and with the lexer states that it took.
             matcher.allowed()
         except GenerationError:
-            raise SchemaError(f"{_SOURCE_POSITION.sub('', inner.get_error()):.500}") from None
-        if matcher.finished:
-            raise SchemaError("no value fits it")
+            cause = _NOISE.sub("", inner.get_error()).replace("NoExtensionBias", "no value fits it")
+            raise SchemaError(f"{cause:.500}") from None
         return matcher
 
     def _blame(self, form: AnswerForm, vocabulary: LLTokenizer) -> SchemaError | None:

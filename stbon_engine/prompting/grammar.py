@@ -47,7 +47,11 @@ class GrammarWriter:
         if self._reply.starts_thinking:
             return rest
         self._forbid_text_start(thinking.open)
-        return f"({self._marker(thinking.open)} {rest})?"
+        opening = f'"\\n"? {self._marker(thinking.open)}'
+        if "<[" not in opening:
+            # As one lexeme, or the lexer would have read the line break as the start of TEXT.
+            self._rules["THINK"], opening = opening, "THINK"
+        return f"({opening} {rest})?"
 
     def _answer(self) -> str:
         form, calls = self._form, self._reply.calls

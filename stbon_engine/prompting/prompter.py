@@ -95,8 +95,12 @@ class Prompter:
         if template and not matcher and (form.tools or not (as_is or self._renderer.traits.calls)):
             parser = TemplateParser(reply, template, form.tools, template.prefill(prompt_end))
             markers = template.markers
-        hidden = {i for i, t in self._added.items() if t.special and t.content not in markers}
         stops = (options.stop or []) + (PLAIN_STOPS if plain_chat else [])
+        hidden = {
+            index
+            for index, token in self._added.items()
+            if token.special and token.content not in markers and token.content not in stops
+        }
         mid_text = as_is and bool(prompt) and not reply.json_answer
 
         def new_text() -> BranchText:

@@ -68,7 +68,9 @@ class Renderer:
         has_results = any(turn["role"] == "tool" for turn in turns)
         if not traits.has_system or (has_results and not traits.keeps_system_after_results):
             turns = reshape.system_as_user(turns, start=0)
-        return reshape.alternating(turns) if traits.must_alternate else turns
+        if traits.must_alternate:
+            turns = reshape.alternating(turns)
+        return reshape.with_content_parts(turns) if traits.needs_content_parts else turns
 
     def _apply(
         self, turns: list[Turn], tools: Any, template: str | None, switches: dict[str, Any]

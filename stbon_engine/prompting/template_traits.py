@@ -8,6 +8,7 @@ from typing import Any
 from stbon_engine.parsing import formats
 from stbon_engine.parsing.formats import CallFormat
 from stbon_engine.prompting.messages import Turn
+from stbon_engine.prompting.turns import with_content_parts
 
 Render = Callable[[list[Turn], list[dict[str, Any]] | None], str]
 
@@ -42,6 +43,7 @@ _SIGNATURES = {
 
 @dataclass(frozen=True)
 class TemplateTraits:
+    needs_content_parts: bool
     has_system: bool
     has_late_system: bool
     keeps_system_after_results: bool
@@ -54,12 +56,18 @@ class TemplateTraits:
 
 
 def probe(render: Render) -> TemplateTraits:
-    def rendered(*turns: Turn, tools: bool = False) -> str:
+    def attempt(turns: list[Turn], tools: bool = False) -> str:
         try:
-            return render(list(turns), [_TOOL] if tools else None)
+            return render(turns, [_TOOL] if tools else None)
         except Exception:
             # A template is a program, and may refuse a conversation with any error.
             return ""
+
+    parts = "PROBE_USER" not in attempt([_USER])
+    parts = parts and "PROBE_USER" in attempt(with_content_parts([_USER]))
+
+    def rendered(*turns: Turn, tools: bool = False) -> str:
+        return attempt(with_content_parts(list(turns)) if parts else list(turns), tools)
 
     def shows_calls(text: str) -> bool:
         return "ARG" in text and "PROBE_RESULT" in text
@@ -71,6 +79,7 @@ def probe(render: Render) -> TemplateTraits:
     parallel = rendered(_USER, two_calls, _RESULT, _RESULT, tools=True)
     with_system = rendered(_SYSTEM, _USER, _CALLING, _RESULT, tools=True)
     return TemplateTraits(
+        needs_content_parts=parts,
         has_system="PROBE_SYSTEM" in rendered(_SYSTEM, _USER),
         has_late_system="PROBE_SYSTEM" in rendered(_USER, _ASSISTANT, _SYSTEM, _USER),
         keeps_system_after_results="PROBE_SYSTEM" in with_system,

@@ -57,6 +57,10 @@ def with_single_calls(turns: list[Turn]) -> list[Turn]:
     return result + waiting
 
 
+def with_content_parts(turns: list[Turn]) -> list[Turn]:
+    return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+
+
 def with_short_ids(turns: list[Turn]) -> list[Turn]:
     """Bring call ids into the one form that every template takes."""
     result = []

@@ -1,17 +1,15 @@
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.prompting.families import TOOLS, WRITTEN_CALLS, branch_text, calls_of, family, read
 
-seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 LETTERS = "ab \né😀語"
 
 
 @pytest.mark.parametrize("name", ["smollm2", "base"])
-@seeded
 @given(st.text(LETTERS), st.lists(st.text(LETTERS, min_size=1, max_size=3), max_size=3))
 def test_stops_agree_with_searching_the_whole_text_after_each_token(name, text, stops):
     model = family(name)
@@ -52,6 +50,12 @@ def test_invalid_bytes_neither_raise_nor_swallow_what_follows(name):
     for _ in range(100):
         noise = [rng.randrange(20, 259) for _ in range(rng.randrange(40))]
         assert branch_text(prepared, noise + model.tokens(" the end")).text.endswith(" the end")
+
+
+def test_a_special_token_can_be_a_stop_string():
+    model = family("smollm2")
+    branch = branch_text(model.prepare(stop="<|im_start|>"), model.tokens("a<|im_start|>b"))
+    assert (branch.text, branch.stopped) == ("a", True)
 
 
 def test_a_long_run_of_invalid_bytes_is_not_held_back():

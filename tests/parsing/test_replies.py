@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.parsing.test_branch_text import seeded
 from tests.prompting.families import (
     CALLS,
     TOOLS,
@@ -38,7 +37,6 @@ def summary(reply):
 
 
 @pytest.mark.parametrize("name", [*WRITTEN, "thinker"])
-@seeded
 @given(
     st.lists(st.sampled_from(FRAGMENTS), max_size=8), st.lists(st.integers(0, 300)), st.booleans()
 )
@@ -51,7 +49,6 @@ def test_any_chunking_gives_the_same_reply(name, fragments, cuts, json_answer):
     assert summary(parse(prepared, *text)) == whole
 
 
-@seeded
 @given(st.text("<think \n/a{"), st.sampled_from([None, TOOLS]))
 def test_text_with_no_marker_is_unchanged(text, tools):
     assert summary(parse(family("qwen").prepare(tools=tools), *text)) == (text, "", [], [])

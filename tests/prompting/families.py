@@ -131,6 +131,9 @@ TOKENIZERS = {
         NO_SYSTEM.replace("OTHERWISE", "{{ raise_exception('No such role') }}")
     ),
     "drops_system": lambda: sentencepiece(NO_SYSTEM.replace("OTHERWISE", "")),
+    "reads_parts": lambda: sentencepiece(
+        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    ),
     "base": sentencepiece,
 }
 

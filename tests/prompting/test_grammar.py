@@ -139,6 +139,7 @@ def test_constraints_start_after_thinking(name):
     assert not model.allows(prepared, thought)
     assert model.allows(prepared, '{"a": 1}') == (name != "thinker")
     assert model.allows(model.prepare(tools=TOOLS), thought + WRITTEN_CALLS["qwen"])
+    assert model.allows(model.prepare(tools=TOOLS), "\n" + thought + "Hello")
 
 
 def test_no_thinking_once_the_template_has_closed_the_block():
@@ -231,6 +232,11 @@ def test_a_bad_schema_is_refused_with_its_cause(schema, cause):
         family("smollm2").prepare(response_schema=schema)
     with pytest.raises(SchemaError, match=cause):
         family("smollm2").prepare(tools=[*TOOLS, tool("bad", record(a=schema))])
+
+
+def test_a_schema_that_is_only_a_reference_to_itself_is_refused():
+    with pytest.raises(SchemaError, match=r"no value fits it$"):
+        family("smollm2").prepare(response_schema={"$ref": "#"})
 
 
 @pytest.mark.parametrize(
