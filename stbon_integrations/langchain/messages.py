@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import (
@@ -49,13 +50,13 @@ def text_chunks(chunk: Chunk) -> Iterator[AIMessageChunk]:
 
 def closing_chunks(result: Result, report: dict[str, Any]) -> Iterator[AIMessageChunk]:
     """The tool calls, then the metadata: on one chunk only, since merging sums and joins it."""
-    calls: list[tuple[str, str | None, Any]]
-    calls = [(call.id, call.name, call.arguments) for call in result.tool_calls]
-    # LangChain completes cut-off JSON and would run the call. As a JSON string it stays invalid.
-    calls += [(call.id, call.name, call.text) for call in result.invalid_tool_calls]
+    dump = partial(json.dumps, ensure_ascii=False)
+    calls: list[tuple[str, str | None, str]]
+    calls = [(c.id, c.name, dump(c.arguments)) for c in result.tool_calls]
+    # LangChain completes cut-off JSON and would run the call. In this form it stays invalid.
+    calls += [(c.id, c.name, f"{dump(c.text)} ({c.error})") for c in result.invalid_tool_calls]
     blocks_before = bool(result.reasoning) + bool(result.text)
-    for index, (call_id, name, arguments) in enumerate(calls, blocks_before):
-        args = json.dumps(arguments, ensure_ascii=False)
+    for index, (call_id, name, args) in enumerate(calls, blocks_before):
         piece = tool_call_chunk(name=name, args=args, id=call_id, index=index)
         yield AIMessageChunk(content="", tool_call_chunks=[piece])
     yield AIMessageChunk(content="", chunk_position="last", **_metadata(result, report))

@@ -1,0 +1,42 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import agents
+from tests.adapters.engines import calls
+from tests.models import SMALL_MODEL
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+EXPECTED = {
+    "langchain_chain.py": r"(?s)Paris.*Tokyo.*Rome",
+    "llama_index_rag.py": r"Source: The Wi-Fi password.*\nAnswer: .*bluebird",
+    "langchain_agent.py": r"Ai Message =+\s+\S",
+    "llama_index_agent.py": r"Answer: \S",
+}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_an_example_runs_on_the_small_model(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, SMALL_MODEL])
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    assert re.search(EXPECTED[name], capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("agent", agents.AGENTS)
+@pytest.mark.parametrize(
+    ("scripts", "solved"),
+    [
+        ([calls(("multiply", {"a": 1234, "b": 5678})), "It is 7,006,652."], 1),
+        ([calls(("multiply", {"a": 1234, "b": 5678})), "It is 70066520."], 0),
+        (["It is 7006652."], 0),
+    ],
+    ids=["right", "wrong", "no-call"],
+)
+async def test_the_agent_benchmark_grades_a_run(agent, scripts, solved, scripted, capsys):
+    await agents.measure(agent, agents.TASKS[:1], {"model_id": None, "engine": scripted(*scripts)})
+    printed = capsys.readouterr().out
+    assert f"tasks solved: {solved} of 1" in printed
+    assert bool(re.search(r"cache: \d+ of [1-9]", printed)) == (len(scripts) > 1)
