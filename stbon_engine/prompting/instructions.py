@@ -22,9 +22,9 @@ When a function can do what the user asks, reply with only the calls, in this fo
 
 When the user greets you or chats, or no function fits, reply {manner}, without a call.
 When you have been given the results of your calls, tell the user the answer {manner}."""
-_RESULT = "The function {name} returned this result:\n{content}"
-_ANSWER_NOW = "Now tell me the answer {manner}, using what was returned."
-_CALL_AGAIN = " Call another function only if a step is still missing."
+_RESULT = "Result of {name}: {content}"
+# Any mention of calls or further steps here makes a small model repeat its last call.
+_ANSWER_NOW = "Write the answer to my question {manner}."
 _JSON_MODE = "Give your answer as one JSON object, and nothing else."
 _JSON_SCHEMA = "Give your answer as JSON that follows this schema, and nothing else:\n{schema}"
 
@@ -35,7 +35,7 @@ def with_tools_as_text(turns: list[Turn], form: AnswerForm) -> list[Turn]:
     written: list[Turn] = []
     for is_result, group in groupby(turns, key=lambda turn: turn["role"] == "tool"):
         if is_result:
-            request = _ANSWER_NOW.format(manner=manner) + (_CALL_AGAIN if form.tools else "")
+            request = _ANSWER_NOW.format(manner=manner)
             results = [_RESULT.format_map(turn) for turn in group]
             written.append({"role": "user", "content": "\n\n".join([*results, request])})
         else:

@@ -88,7 +88,7 @@ def test_tools_calls_and_results_reach_the_model(name, tools):
 
 def test_a_result_is_named_after_its_call():
     *start, first, second = history()
-    assert "say returned this result:\nR1!" in family("smollm2").rendered([*start, second, first])
+    assert "Result of say: R1!" in family("smollm2").rendered([*start, second, first])
 
 
 @pytest.mark.parametrize("name", ["smollm2", "spelled"])
