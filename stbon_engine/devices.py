@@ -52,9 +52,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+def upload(array: NDArray[Any], device: torch.device, into: Tensor | None = None) -> Tensor:
     """Copy to the device. On CUDA this does not wait for the work that is queued there."""
     tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    if queued := device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=queued) if into is None else into.copy_(tensor, queued)

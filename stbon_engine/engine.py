@@ -18,6 +18,7 @@ from stbon_engine.generation import Generation
 from stbon_engine.options import LoadingOptions, RequestOptions, parse_options
 from stbon_engine.prompting import PreparedPrompt, Prompter
 from stbon_engine.results import Chunk
+from stbon_engine.runners.base import Runner
 from stbon_engine.runners.selection import choose_runner
 from stbon_engine.scheduling.request import Request
 from stbon_engine.scheduling.scheduler import Scheduler
@@ -88,6 +89,13 @@ class Engine(BaseEngine):
     @property
     def context_window(self) -> int:
         return self._context_window
+
+    @property
+    def runner(self) -> Runner[Any]:
+        """For benchmarks and tests, which may step it while no request is running."""
+        self._worker.check_usable()
+        assert self._worker.scheduler is not None
+        return self._worker.scheduler.runner
 
     @property
     def closed(self) -> bool:

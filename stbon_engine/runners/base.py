@@ -5,9 +5,9 @@ Each token that has been through the model is a numbered *node*, and sees only i
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -73,6 +73,23 @@ class StepOutput:
 
     logits: Tensor | None  # [rows that need logits, vocabulary]
     hidden: Tensor | None  # [layers + 1, rows that need hidden states, width]
+
+    def split(self, batch: Sequence[Rows[Any]]) -> Iterator["StepOutput"]:
+        """Each request's share."""
+        start = hidden_start = 0
+        for rows in batch:
+            logits = hidden = None
+            if self.logits is not None and rows.outputs:
+                logits = self.logits[start : (start := start + rows.outputs)]
+            if self.hidden is not None and rows.hidden:
+                hidden = self.hidden[
+                    :, hidden_start : (hidden_start := hidden_start + rows.outputs)
+                ]
+            yield StepOutput(logits, hidden)
+
+    def clone(self) -> "StepOutput":
+        parts = (self.logits, self.hidden)
+        return StepOutput(*(None if part is None else part.clone() for part in parts))
 
 
 class Runner(ABC, Generic[Cache]):

@@ -13,6 +13,7 @@ from stbon_engine.errors import ModelLoadError, OptionError
 from stbon_engine.options import LoadingOptions
 from stbon_engine.runners.agreement import disagreement
 from stbon_engine.runners.base import ROOT, Rows, Runner
+from stbon_engine.runners.cuda.capture import GraphCapture
 from stbon_engine.runners.decoder import Decoder
 from stbon_engine.runners.fast import FastRunner
 from stbon_engine.runners.fusion import fuse_blocks
@@ -71,9 +72,12 @@ def _fast_runner(model: PreTrainedModel, options: LoadingOptions, *, owned: bool
     runner = FastRunner(Decoder(model, sites, layers), expected.logits.shape[-1])
     _probe(runner, tokens, expected.logits[0], torch.cat(expected.hidden_states), options)
     if runner.device.type == "cuda" and options.cuda_graphs:
-        from stbon_engine.runners.graphs import with_cuda_graphs
-
-        return with_cuda_graphs(runner, compiled=options.compile)
+        try:
+            from stbon_engine.runners.cuda.graphed import GraphedRunner
+        except ImportError as error:
+            logger.warning("Steps run without CUDA graphs. %s", error)
+        else:
+            return GraphedRunner(runner, GraphCapture(), compiled=options.compile)
     return runner
 
 

@@ -79,7 +79,7 @@ class Drafter:
         for order in _ORDERS:
             if followers := self._followers.get(context[-order:]):
                 total, overruled = sum(followers.values()), bool(found)
-                ranked = sorted(reversed(followers), key=followers.__getitem__, reverse=True)
+                ranked = sorted(followers, key=followers.__getitem__)[::-1]
                 for token in ranked[:_CANDIDATES]:
                     count = followers[token]
                     found.setdefault(token, (order, min(count, 3), 4 * count // total, overruled))

@@ -26,8 +26,8 @@ def draw(
 
     draws: list[Draw] = []
     signals: list[Tensor] = []
-    start = hidden_start = 0
-    for plan in plans:
+    start = 0
+    for plan, share in zip(plans, output.split([plan.rows for plan in plans]), strict=True):
         rows = plan.rows
         draws += _draws(plan, start, logits.shape[1])
         if _needs_edits(plan):
@@ -36,10 +36,8 @@ def draw(
                     _edit(plan, ask, edited[start + ask.output])
             except Exception as error:
                 fail(plan, error)
-        if rows.hidden:
-            assert output.hidden is not None
-            signals += _signals(plan, output.hidden[:, hidden_start : hidden_start + rows.outputs])
-            hidden_start += rows.outputs
+        if share.hidden is not None:
+            signals += _signals(plan, share.hidden)
         start += rows.outputs
 
     samples = sample(logits, edited, draws, signals=any(plan.request.racing for plan in plans))

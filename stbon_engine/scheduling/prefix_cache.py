@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stbon_engine.runners.base import StepOutput
 from stbon_engine.runners.kv_store import KVStore
 
 _SHORTEST_REUSE = 16
@@ -18,6 +20,14 @@ class Prefix:
 
     tokens: NDArray[np.int64]
     store: KVStore
+    endings: dict[int, StepOutput]
+    """By length, what the model gave for each prompt that ended within these tokens. With it a
+    repeated prompt needs no step, so it cannot round differently from its first time."""
+
+    @cached_property
+    def nbytes(self) -> int:
+        parts = [part for end in self.endings.values() for part in (end.logits, end.hidden)]
+        return self.store.nbytes + sum(part.nbytes for part in parts if part is not None)
 
     def shared_with(self, tokens: NDArray[np.int64]) -> int:
         length = min(len(self.tokens), len(tokens))
@@ -34,25 +44,31 @@ class PrefixCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(entry.store.nbytes for entry in self._entries)
+        return sum(entry.nbytes for entry in self._entries)
 
-    def fill(self, store: KVStore, prompt: NDArray[np.int64], running: Iterable[Prefix]) -> int:
-        """Copy the longest known start of the prompt into `store`, and return its length."""
-        sources = [*running, *self._entries] if self._most_bytes else []
-        # The last token always runs: its logits give the answer's first token.
-        lengths = [source.shared_with(prompt[:-1]) for source in sources]
-        length = max(lengths, default=0)
-        if length < _SHORTEST_REUSE:
-            return 0
-        source = sources[lengths.index(length)]
-        store.copy_prefix(source.store, length)
+    def find(
+        self, prompt: NDArray[np.int64], running: Iterable[Prefix], *, hidden: bool
+    ) -> tuple[Prefix, int] | None:
+        """The source of the longest known start of the prompt, and that start's length.
+
+        The length is the whole prompt's only if the source has its ending.
+        """
+
+        def usable(source: Prefix) -> int:
+            length, ending = source.shared_with(prompt), source.endings.get(len(prompt))
+            known = ending is not None and (ending.hidden is not None or not hidden)
+            return length if known else min(length, len(prompt) - 1)
+
+        source = max([*running, *self._entries], key=usable, default=None)
+        if not self._most_bytes or source is None or (length := usable(source)) < _SHORTEST_REUSE:
+            return None
         if source in self._entries and 2 * length >= len(source.tokens):
             self._entries.remove(source)
             self._entries.append(source)
-        return length
+        return source, length
 
     def add(self, prefix: Prefix) -> None:
-        if len(prefix.tokens) >= _SHORTEST_REUSE and prefix.store.nbytes <= self._most_bytes:
+        if len(prefix.tokens) >= _SHORTEST_REUSE and prefix.nbytes <= self._most_bytes:
             self._entries = [
                 entry
                 for entry in self._entries[1 - _MOST_ENTRIES :]

@@ -19,7 +19,8 @@ class Reply:
     def send_shared(self, candidates: Sequence[Branch]) -> None:
         """Send the text that the answer will have whichever candidate wins."""
         if self._generation.streamed:
-            self._send(self._parse(commonprefix([b.text[self._sent :] for b in candidates])))
+            unsent = [branch.text[self._sent :] for branch in candidates]
+            self._send(self._parse(commonprefix(unsent)))  # noqa: RUF071  (text, not paths)
 
     def finish(self, winner: Branch, usage: Usage, trace: Trace) -> None:
         assert winner.finish_reason is not None

@@ -13,7 +13,7 @@ from stbon_engine.generation import Generation
 from stbon_engine.options import RequestOptions
 from stbon_engine.prompting import PreparedPrompt
 from stbon_engine.results import Trace, Usage
-from stbon_engine.runners.base import RequestCache, Rows
+from stbon_engine.runners.base import RequestCache, Rows, StepOutput
 from stbon_engine.sampling.features import HiddenSums
 from stbon_engine.scheduling.branch import LiveBranch
 from stbon_engine.scheduling.drafting import MAX_GUESSES, Drafter, Guess
@@ -73,6 +73,7 @@ class Request:
         self.candidates = self.running = self.branches
         self.prefilled = self.cached_tokens = 0
         self.sums = HiddenSums()
+        self.endings: dict[int, StepOutput] = {}
         self.reply = Reply(generation, prompt)
         self._next_node = len(self.prompt)
         self._drafter: Drafter | None = None
@@ -107,7 +108,7 @@ class Request:
             positions=span,
             parents=range(span.start - 1, span.stop - 1),
             outputs=int(count == self.unread),
-            hidden=count == self.unread and self._needs_features(),
+            hidden=count == self.unread and self.needs_features,
             is_prompt=True,
         )
         return Plan(self, rows, [Ask(0, branch) for branch in self.branches if rows.outputs])
@@ -126,7 +127,7 @@ class Request:
             positions.append(positions[parent] + 1)
             parents.append(self._next_node + parent)
         rows = Rows(self.cache, self._next_node, tokens, positions, parents, len(tokens))
-        rows.hidden = self._needs_features()
+        rows.hidden = self.needs_features
         rows.paused = {b.node for b in self.candidates if not (b.ended or b in self.running)}
         return Plan(self, rows, asks)
 
@@ -172,7 +173,7 @@ class Request:
             self.running = [b for b in self.candidates[: len(decision.running)] if not b.ended]
         if not self.running:
             raise GenerationError("The strategy left no branch running and named no winner.")
-        if not self._needs_features():
+        if not self.needs_features:
             self.sums = HiddenSums()
 
     def _advance_winner(self, plan: Plan, drawn: Drawn) -> None:
@@ -195,7 +196,8 @@ class Request:
         ask.branch.node = plan.rows.output_nodes[ask.output]
         ask.branch.push(token)
 
-    def _needs_features(self) -> bool:
+    @property
+    def needs_features(self) -> bool:
         return self.racing and self.strategy is not None and self.strategy.needs_features
 
     def finish(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from stbon_engine.devices import is_out_of_memory
 from stbon_engine.errors import CapacityError, GenerationError, STBoNError
-from stbon_engine.runners.base import MAX_ROWS, Runner
+from stbon_engine.runners.base import MAX_ROWS, Runner, StepOutput
 from stbon_engine.runners.kv_store import KVStore, with_room
 from stbon_engine.scheduling.drawing import draw
 from stbon_engine.scheduling.prefix_cache import Prefix, PrefixCache
@@ -89,7 +89,7 @@ class Scheduler:
 
         plans = []
         for request in [request for request in self.running if request.unread]:
-            if room > 0 and self._attempt(request, self._reuse_prefix):
+            if room > 0 and self._attempt(request, self._reuse_prefix) and request.unread:
                 count = min(request.unread, room) if self.runner.chunks_prompts else request.unread
                 plans.append(request.plan_prefill(count))
                 room, rows = room - count, rows + count
@@ -103,14 +103,21 @@ class Scheduler:
         return [*map(Request.plan_decode, decoding, trees), *plans]
 
     def _reuse_prefix(self, request: Request) -> None:
-        if request.prefilled == 0 and isinstance(request.cache, KVStore):
-            running = [
-                Prefix(other.prompt[: other.prefilled], other.cache)
-                for other in self.running
-                if isinstance(other.cache, KVStore)
-            ]
-            reused = self.prefixes.fill(request.cache, request.prompt, running)
-            request.prefilled = request.cached_tokens = reused
+        if request.prefilled or not isinstance(request.cache, KVStore):
+            return
+        running = [
+            Prefix(other.prompt[: other.prefilled], other.cache, other.endings)
+            for other in self.running
+            if isinstance(other.cache, KVStore)
+        ]
+        if found := self.prefixes.find(request.prompt, running, hidden=request.needs_features):
+            source, length = found
+            request.cache.copy_prefix(source.store, length)
+            request.endings = {at: end for at, end in source.endings.items() if at <= length}
+            request.cached_tokens = length
+            request.prefilled = min(length, len(request.prompt) - 1)
+            if length == len(request.prompt):
+                self._take([request.plan_prefill(1)], request.endings[length])
 
     def _run(self, plans: list[Plan], *, retried: bool = False) -> None:
         try:
@@ -120,6 +127,13 @@ class Scheduler:
             return
         if not self._on_cpu:
             self._send_text()  # The readers work while the device does.
+        if plans[-1].rows.is_prompt:
+            for plan, share in zip(plans, output.split([p.rows for p in plans]), strict=True):
+                if plan.rows.is_prompt and plan.rows.outputs:
+                    plan.request.endings[len(plan.request.prompt)] = share.clone()
+        self._take(plans, output)
+
+    def _take(self, plans: list[Plan], output: StepOutput) -> None:
         try:
             results = draw(plans, output, lambda plan, error: self._fail(plan.request, error))
         except Exception as error:
@@ -148,7 +162,8 @@ class Scheduler:
         if request.done:
             if isinstance(request.cache, KVStore):
                 said = np.array(request.candidates[0].tokens[:-1], np.int64)
-                self.prefixes.add(Prefix(np.concatenate((request.prompt, said)), request.cache))
+                tokens = np.concatenate((request.prompt, said))
+                self.prefixes.add(Prefix(tokens, request.cache, request.endings))
             request.finish()
             self._remove(request)
         elif request.cache.nbytes > self.budget:
@@ -183,4 +198,8 @@ class Scheduler:
 
     def _remove(self, request: Request) -> None:
         self.running.remove(request)
-        del request.cache, request.sums  # An error's traceback may keep the request alive.
+        del (
+            request.cache,
+            request.sums,
+            request.endings,
+        )  # An error's traceback may keep the request alive.

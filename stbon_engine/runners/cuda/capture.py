@@ -1,0 +1,37 @@
+"""Record a function's CUDA kernels once, and replay them with one launch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Step = Callable[[], Tensor]
+
+
+class GraphCapture:
+    """Its graphs share one memory pool: each one's output is valid until another is replayed."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+
+    def __call__(self, step: Step) -> Step:
+        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._stream.wait_stream(main)
+        try:
+            with torch.cuda.stream(self._stream):
+                step()  # Kernels compile and workspaces are made outside the capture.
+                # Other threads, such as an embedding model's, may go on using the GPU.
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    output = step()
+                finally:
+                    graph.capture_end()
+        finally:
+            main.wait_stream(self._stream)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay

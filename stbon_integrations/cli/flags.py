@@ -1,0 +1,32 @@
+"""The decoding options that every command takes."""
+
+import argparse
+from typing import Any
+
+from stbon_engine import DecodingOptions
+
+_FLAGS = {
+    "best_of": int,
+    "max_tokens": int,
+    "temperature": float,
+    "top_k": int,
+    "top_p": float,
+    "repetition_penalty": float,
+    "window": str,
+    "seed": int,
+}
+
+
+def add_decoding_flags(group: argparse._ArgumentGroup) -> None:
+    for name, kind in _FLAGS.items():
+        default = DecodingOptions.model_fields[name].default
+        note = None if default is None else f"default: {default}"
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=note)
+
+
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(args).items()
+        if name in DecodingOptions.model_fields and value is not None
+    }

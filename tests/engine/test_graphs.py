@@ -1,0 +1,138 @@
+"""The CUDA path. Without a GPU, the same static step runs under Triton's interpreter."""
+
+import logging
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from tests.engine.trees import VOCABULARY, build, check_random_trees
+from tests.models import FAST_FAMILIES, tiny_model
+
+pytest.importorskip("triton")
+
+from stbon_engine.runners.cuda.capture import GraphCapture
+from stbon_engine.runners.cuda.graphed import GraphedRunner
+from stbon_engine.runners.cuda.static_step import StaticStep
+from stbon_engine.runners.decoder import Decoder
+from stbon_engine.sampling.features import chain_of_embedding
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+# A CPU-only build of torch cannot index even a fake CUDA tensor.
+FAKE_DEVICE = "cuda" if torch.backends.cuda.is_built() else "cpu"
+
+
+def capture():
+    return GraphCapture() if ON_GPU else lambda step: step
+
+
+def graphed(model, capture, *, compiled=False):
+    eager = build(model, device=DEVICE, runner="fast", cuda_graphs=False)
+    return GraphedRunner(eager, capture, compiled=compiled)
+
+
+def two_layers(family, **changes):
+    if not ON_GPU and family != "gemma3":
+        changes["num_hidden_layers"] = 2
+    return tiny_model(family, vocab_size=VOCABULARY, **changes)
+
+
+@pytest.mark.parametrize("family", FAST_FAMILIES if ON_GPU else ["gemma2"])
+def test_the_padded_step_matches_transformers(family):
+    model = two_layers(family)
+    runner = graphed(model, capture())
+    # The first use of a shape returns the eager step's result, so go through them all twice.
+    for _ in range(2):
+        check_random_trees(model, runner, steps=4, prompt_lengths=(9, 70))
+    if family in ("mixtral", "qwen3-moe") and runner.failure:
+        assert "captur" in runner.failure  # Float32 experts are routed on the host.
+    else:
+        assert runner.failure is None
+        assert len(runner.graphs) >= 3
+
+
+def test_head_sizes_and_groups_need_not_be_powers_of_two():
+    model = two_layers("qwen2", head_dim=24, num_attention_heads=3, num_key_value_heads=1)
+    runner = graphed(model, capture())
+    check_random_trees(model, runner, steps=3, prompt_lengths=(30, 30))
+    assert runner.failure is None
+
+
+def broken_capture(step):
+    raise RuntimeError("operation not permitted when stream is capturing")
+
+
+def wrong_capture(step):
+    return lambda: step().roll(1, dims=1)
+
+
+@pytest.mark.parametrize(
+    ("bad_capture", "reason"), [(broken_capture, "not permitted"), (wrong_capture, "is off by")]
+)
+def test_a_bad_graph_is_logged_and_steps_go_on_eagerly(bad_capture, reason, caplog):
+    model = two_layers("llama")
+    runner = graphed(model, bad_capture)
+    with caplog.at_level(logging.WARNING, "stbon"):
+        check_random_trees(model, runner)
+    assert reason in runner.failure
+    assert [reason in record.message for record in caplog.records] == [True]
+    assert not runner.graphs
+
+
+@pytest.mark.parametrize("family", ["llama", "llama-dynamic-rope", "qwen3", "gemma3", "gpt2"])
+@torch.inference_mode()
+def test_the_step_traces_whole(family):
+    """A host sync or a shape that depends on data would break the trace."""
+    decoder = build(two_layers(family), owned=False, runner="fast").decoder
+    step = StaticStep(decoder, 4, None)
+    graphs = []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return lambda *_: [torch.zeros(4, decoder.width)] * len(graph.graph.output_node().args[0])
+
+    torch.compiler.reset()
+    torch.compile(step.run, fullgraph=True, dynamic=False, backend=record)()
+    (graph,) = graphs
+    calls = [str(node.target) for node in graph.graph.nodes]
+    assert sum("stbon.attend" in call for call in calls) == len(decoder.layers)
+    assert not {"item", "nonzero", "tolist"} & set(calls)
+
+
+@torch.no_grad()
+def test_the_step_and_its_scoring_run_on_fake_tensors():
+    """A fake tensor has no data, so reading one on the host raises."""
+    real = build(two_layers("qwen3"), owned=False, runner="fast").decoder
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        decoder = faked(real)
+        step = StaticStep(decoder, 16, decoder.new_hidden(4))
+        logits = decoder.logits(step.run())
+        features = chain_of_embedding(step.hidden.float())
+        with pytest.raises(RuntimeError):
+            logits.nonzero()
+    assert (logits.shape, logits.device.type) == ((16, VOCABULARY), FAKE_DEVICE)
+    assert (features.shape, features.device.type) == ((4,), FAKE_DEVICE)
+
+
+def faked(decoder: Decoder):
+    def fake(tensor):
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=FAKE_DEVICE)
+
+    for module in (*decoder._body.modules(), *decoder._head.modules()):
+        for tensors in (module._parameters, module._buffers, vars(module)):
+            tensors.update({name: fake(t) for name, t in tensors.items() if torch.is_tensor(t)})
+    for site in decoder.sites:
+        site.index_tensor = fake(site.index_tensor)
+    decoder.device = torch.device(FAKE_DEVICE)
+    return decoder
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_compiled_graphs_match_transformers(family, caplog):
+    model = two_layers(family)
+    runner = graphed(model, capture(), compiled=True)
+    for _ in range(2):
+        check_random_trees(model, runner)
+    assert not [record for record in caplog.records if record.name == "stbon"]
