@@ -69,7 +69,7 @@ class Engine(BaseEngine):
         self.tokenizer = tokenizer
         self.weight_bytes: int = model.get_memory_footprint()
         self._eos_ids = loading.eos_ids(model, tokenizer)
-        self._context_window = loading.context_window(model)
+        self._context_window = loading.context_window(model.config)
         if model.device.type == "cuda":
             torch.cuda.set_device(model.device)
 

@@ -9,8 +9,11 @@ class OptionError(STBoNError, ValueError):
     """An option has an unknown name or a bad value."""
 
 
-class PromptError(STBoNError, ValueError):
-    """The prompt cannot be turned into tokens."""
+class PromptError(STBoNError):
+    """The prompt cannot be turned into tokens.
+
+    It is no ValueError, because LlamaIndex's refine loop answers one by dropping the text.
+    """
 
 
 class ContextWindowError(PromptError):

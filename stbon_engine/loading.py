@@ -19,6 +19,7 @@ from stbon_engine.errors import ModelLoadError, OptionError, STBoNError
 from stbon_engine.options import LoadingOptions
 
 _UNBOUNDED_CONTEXT = 2**17
+_SAFETENSORS = (".safetensors", ".safetensors.index.json")
 
 
 @contextmanager
@@ -40,12 +41,20 @@ def _hub_arguments(options: LoadingOptions) -> dict[str, Any]:
     }
 
 
+def load_config(model_id: str, options: LoadingOptions) -> PreTrainedConfig:
+    return AutoConfig.from_pretrained(model_id, **_hub_arguments(options))
+
+
 def load_model(model_id: str, options: LoadingOptions) -> PreTrainedModel:
     if options.device_map is not None and options.device != "auto":
         raise OptionError("Give device or device_map, not both.")
     device = choose_device(options.device)
-    config = AutoConfig.from_pretrained(model_id, **_hub_arguments(options))
+    config = load_config(model_id, options)
     check_causal(config)
+    # A config may name its own weights file, and transformers then ignores use_safetensors.
+    named = getattr(config, "transformers_weights", None)
+    if named and not (options.allow_pickle or named.endswith(_SAFETENSORS)):
+        raise ModelLoadError(f"{named!r} is not safetensors. It loads only with allow_pickle=True.")
     model, report = AutoModelForCausalLM.from_pretrained(
         model_id,
         dtype=choose_dtype(options.dtype, config.dtype or config.get_text_config().dtype, device),
@@ -99,9 +108,9 @@ def eos_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> froze
     return frozenset(found)
 
 
-def context_window(model: PreTrainedModel) -> int:
+def context_window(config: PreTrainedConfig) -> int:
     """Recurrent and ALiBi models state none."""
-    config = model.config.get_text_config(decoder=True)
+    config = config.get_text_config(decoder=True)
     stated = getattr(config, "max_position_embeddings", None) or getattr(
         config, "max_seq_len", None
     )

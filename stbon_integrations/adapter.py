@@ -6,14 +6,12 @@ import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cache
-from types import SimpleNamespace
-from typing import Any, Literal, Self, TypeVar, cast
+from typing import Any, Literal, Self, TypeVar
 
 from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 from pydantic_core import to_jsonable_python
 from tqdm.auto import tqdm
-from transformers import AutoConfig
 
 from stbon_engine import Engine, loading, shared_engine
 from stbon_engine.base import BaseEngine, Prompt
@@ -86,7 +84,9 @@ class Adapter(DecodingOptions, LoadingOptions):
         if self.engine is not None:
             return self.engine
         if self.model_id is not None:
-            return shared_engine(self.model_id, self._loading)
+            # Held, or two adapters used in turns would each unload the other's model.
+            shared = self._held_engines["by id"] = shared_engine(self.model_id, self._loading)
+            return shared
         key = f"{_identity(self.model)} {_identity(self.tokenizer)} {self._loading!r}"
         with _object_engines_lock:
             engine = _object_engines.get(key) or Engine(
@@ -103,7 +103,7 @@ class Adapter(DecodingOptions, LoadingOptions):
         if self.engine is not None:
             return self.engine.context_window
         if self.model_id is None:
-            return loading.context_window(self.model)
+            return loading.context_window(self.model.config)
         return _stated_window(self.model_id, self.revision, self.token, self.trust_remote_code)
 
     def encode(self, text: str) -> list[int]:
@@ -230,8 +230,7 @@ def run_blocking(call: Callable[[], Awaitable[T]]) -> T:
 def _stated_window(model_id: str, revision: str | None, token: Any, remote_code: bool) -> int:
     options = LoadingOptions(revision=revision, token=token, trust_remote_code=remote_code)
     with loading.load_errors(model_id):
-        config = AutoConfig.from_pretrained(model_id, **loading._hub_arguments(options))
-    return loading.context_window(cast(Any, SimpleNamespace(config=config)))
+        return loading.context_window(loading.load_config(model_id, options))
 
 
 def _to_json(value: Any) -> Any:

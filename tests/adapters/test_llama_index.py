@@ -245,20 +245,7 @@ def test_a_document_larger_than_the_window_is_read_whole(mode, small_window_engi
     assert markers_read(engine) == set(range(300))
 
 
-@pytest.mark.parametrize(
-    "mode",
-    [
-        "tree_summarize",
-        pytest.param(
-            "compact",
-            marks=pytest.mark.xfail(
-                issubclass(ContextWindowError, ValueError),
-                reason="LlamaIndex's refine loop logs any ValueError and drops the chunk.",
-                strict=True,
-            ),
-        ),
-    ],
-)
+@pytest.mark.parametrize("mode", ["tree_summarize", "compact"])
 def test_text_that_tiktoken_undercounts_gets_a_typed_error(mode, small_window_engine):
     with pytest.raises(ContextWindowError, match=r"2,?048"):
         query(small_window_engine, TABLE, mode)
