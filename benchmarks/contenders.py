@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria
 
-from benchmarks.measuring import Contender, Run, clock
+from benchmarks.measuring import Contender, Run, clock, timed
 from stbon_engine import DecodingOptions, Engine
 from stbon_engine.loading import eos_ids
 from stbon_engine.sampling.features import chain_of_embedding
@@ -20,14 +20,10 @@ SAMPLING = {"do_sample": True, **DEFAULTS.model_dump(include={"temperature", "to
 
 def stbon(engine: Engine, **options: Any) -> Contender:
     def answer(prompt: str, max_tokens: int, seed: int) -> Run:
-        start = time.perf_counter()
-        arrivals = [
-            (time.perf_counter() - start, chunk.result)
-            for chunk in engine.stream(prompt, max_tokens=max_tokens, seed=seed, **options)
-        ]
-        end, result = arrivals[-1]
-        assert result is not None
-        return Run(result.usage.completion_tokens, end, arrivals[0][0])
+        stream = engine.stream(prompt, max_tokens=max_tokens, seed=seed, **options)
+        chunks, first, end = timed(stream)
+        assert chunks[-1].result is not None
+        return Run(chunks[-1].result.usage.completion_tokens, end, first)
 
     return answer
 
@@ -36,7 +32,7 @@ class Transformers:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.model: Any = model
         self.tokenizer: Any = tokenizer
-        self._eos = torch.tensor(sorted(eos_ids(model, tokenizer)), device=model.device)
+        self._eos = torch.tensor(sorted(eos_ids(model, tokenizer)), device=model.device).long()
 
     def render(self, prompt: str) -> str:
         if not self.tokenizer.chat_template:

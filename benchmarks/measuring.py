@@ -1,5 +1,7 @@
 """Time contenders in turns, measure the bandwidth floor, and print tables."""
 
+import itertools
+import math
 import platform
 import re
 import sys
@@ -7,10 +9,13 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 import transformers
 from transformers import PreTrainedModel
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Run:
     seconds: float
     first_token: float
     """Seconds until the user has any text."""
-    prefill: float = 0
+    prefill: float = math.nan
     """Seconds until the first token is sampled, where that is known."""
 
     @property
@@ -67,6 +72,13 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return clock(device) - start
 
 
+def timed(stream: Iterable[Item]) -> tuple[list[Item], float, float]:
+    """A lazy stream's items, and the seconds until its first and its last."""
+    start = time.perf_counter()
+    arrivals = [(item, time.perf_counter() - start) for item in stream]
+    return [item for item, _ in arrivals], arrivals[0][1], arrivals[-1][1]
+
+
 def bandwidth(device: torch.device, size: int = 2**30) -> float:
     """Bytes a second: the best of several plain reads of a buffer far larger than any cache."""
     buffer = torch.rand(size // 4 * (8 if device.type == "cuda" else 1), device=device)
@@ -94,5 +106,5 @@ def hardware(device: torch.device) -> str:
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """In Markdown, so that it can go into the docs as it is."""
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

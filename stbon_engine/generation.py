@@ -21,6 +21,7 @@ class Generation:
         self.cancelled = False
         self._events: deque[Chunk | BaseException] = deque()
         self._wake: Callable[[], object] = lambda: None
+        self._on_cancel: Callable[[], object] = lambda: None
 
     def put(self, event: Chunk | BaseException) -> None:
         if isinstance(event, Chunk) and event.result is None and not self.streamed:
@@ -31,8 +32,14 @@ class Generation:
 
     def cancel(self) -> None:
         """Stop the work within a step. It does nothing to a finished request."""
-        self.cancelled = True
+        self._abandon()
         self.put(GenerationCancelledError("The request was cancelled."))
+
+    def on_cancel(self, callback: Callable[[], object]) -> None:
+        """For a writer that cannot poll `cancelled`. It may be called more than once."""
+        self._on_cancel = callback
+        if self.cancelled:
+            callback()
 
     def __iter__(self) -> Iterator[Chunk]:
         ready = threading.Event()
@@ -45,7 +52,7 @@ class Generation:
                 else:
                     yield chunk
         finally:
-            self.cancelled = True
+            self._abandon()
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         ready, loop = asyncio.Event(), asyncio.get_running_loop()
@@ -58,7 +65,7 @@ class Generation:
                 else:
                     yield chunk
         finally:
-            self.cancelled = True
+            self._abandon()
 
     def result(self) -> Result:
         """Wait for the whole answer."""
@@ -68,6 +75,10 @@ class Generation:
     async def aresult(self) -> Result:
         (result,) = [chunk.result async for chunk in self if chunk.result]
         return result
+
+    def _abandon(self) -> None:
+        self.cancelled = True
+        self._on_cancel()
 
     def _poll(self) -> Iterator[Chunk | None]:
         """Yield each chunk up to the last, and None whenever the reader must wait."""

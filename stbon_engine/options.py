@@ -27,6 +27,14 @@ def _as_list(stop: Any) -> Any:
 
 
 AnswerKind = Literal["auto", "number", "boxed", "letter", "json", "none"]
+
+
+def _as_name(value: Any) -> Any:
+    """A torch.dtype or torch.device stands for its name."""
+    return str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
+
+
+_Named = BeforeValidator(_as_name)
 StopString = Annotated[str, StringConstraints(min_length=1, max_length=MAX_STOP_LENGTH)]
 StopStrings = Annotated[
     list[StopString], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(_as_list)
@@ -38,8 +46,8 @@ class LoadingOptions(BaseModel):
 
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
-    device: str = "auto"
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    device: Annotated[str, _Named] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _Named] = "auto"
     device_map: str | dict[str, int | str] | None = None
     quantize: Literal["int8"] | None = None
     runner: Literal["auto", "fast", "portable"] = "auto"

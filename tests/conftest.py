@@ -1,8 +1,12 @@
-import pytest
-from hypothesis import settings
+from contextlib import ExitStack
 
-from stbon_engine import LoadingOptions, shared_engine
-from tests.models import SMALL_MODEL
+import pytest
+import torch
+from hypothesis import settings
+from transformers import AutoModelForCausalLM
+
+from stbon_engine import Engine, LoadingOptions, shared_engine
+from tests.models import SMALL_MODEL, tiny_model, tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -11,3 +15,26 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def engine():
     return shared_engine(SMALL_MODEL, LoadingOptions(dtype="float32"))
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The small model in plain transformers."""
+    return AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=torch.float32)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_model().save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def make_engine():
+    """Builds engines on a tiny model, and closes them afterwards."""
+    with ExitStack() as stack:
+        yield lambda model=None, **options: stack.enter_context(
+            Engine(model=model or tiny_model(), tokenizer=tokenizer(), **options)
+        )

@@ -54,7 +54,7 @@ def st_bon(model, prompt, branches, ended, window=20, cap=128):
         return [i in ended and len(branches[i]) <= t for i in everyone]
 
     def pick(costs, t):
-        tied = [i for i in everyone if costs[i] <= min(costs) * (1 + 1e-4) + 1e-14]
+        tied = [i for i in everyone if costs[i] <= min(costs) * (1 + 1e-4) + 1e-11]
         best = max(float(logprobs[i][:t].mean()) for i in tied)
         return min(i for i in tied if float(logprobs[i][:t].mean()) > best - 1e-5)
 

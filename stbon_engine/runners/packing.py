@@ -21,10 +21,12 @@ def pack_weights(model: PreTrainedModel, layers: nn.ModuleList, *, int8: bool) -
     _replace_linears(layers, Int8Linear if int8 else PackedLinear if prepacked else _plain_linear)
     if prepacked:
         _pack_head(model)
-    if model.device.type == "cpu":
-        # What is left may be views of the checkpoint's memory map, and would keep it all resident.
-        for parameter in model.parameters():
-            parameter.data = parameter.data.clone()
+
+
+def release_checkpoint(model: PreTrainedModel) -> None:
+    """The unpacked weights may be views of a memory map, and would keep all of it resident."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
 
 
 def _replace_linears(parent: nn.Module, make: MakeLinear) -> None:

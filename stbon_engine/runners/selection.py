@@ -17,7 +17,7 @@ from stbon_engine.runners.cuda.capture import GraphCapture
 from stbon_engine.runners.decoder import Decoder
 from stbon_engine.runners.fast import FastRunner
 from stbon_engine.runners.fusion import fuse_blocks
-from stbon_engine.runners.packing import pack_weights
+from stbon_engine.runners.packing import pack_weights, release_checkpoint
 from stbon_engine.runners.portable import PortableRunner
 from stbon_engine.runners.survey import (
     UnsupportedModelError,
@@ -69,6 +69,8 @@ def _fast_runner(model: PreTrainedModel, options: LoadingOptions, *, owned: bool
     fuse_blocks(layers)
     if owned or options.quantize:
         pack_weights(model, layers, int8=options.quantize == "int8")
+    if owned and model.device.type == "cpu":
+        release_checkpoint(model)
     runner = FastRunner(Decoder(model, sites, layers), expected.logits.shape[-1])
     _probe(runner, tokens, expected.logits[0], torch.cat(expected.hidden_states), options)
     if runner.device.type == "cuda" and options.cuda_graphs:

@@ -93,14 +93,17 @@ class Scheduler:
                 count = min(request.unread, room) if self.runner.chunks_prompts else request.unread
                 plans.append(request.plan_prefill(count))
                 room, rows = room - count, rows + count
-        if self.prefixes.nbytes:
-            held = sum(request.cache.nbytes for request in self.running)
-            self.prefixes.shrink_to(self.budget - max(held, sum(map(self._claim, self.running))))
+        if plans:
+            self._evict_prefixes()
 
         if not self.runner.takes_trees:
             return [*(request.plan_decode() for request in decoding), *plans]
         trees = self._cost.choose([r.guesses() for r in decoding], rows, MAX_ROWS - rows)
         return [*map(Request.plan_decode, decoding, trees), *plans]
+
+    def _evict_prefixes(self) -> None:
+        """Running requests come first in the budget."""
+        self.prefixes.shrink_to(self.budget - sum(map(self._claim, self.running)))
 
     def _reuse_prefix(self, request: Request) -> None:
         if request.prefilled or not isinstance(request.cache, KVStore):
@@ -117,6 +120,7 @@ class Scheduler:
             request.cached_tokens = length
             request.prefilled = min(length, len(request.prompt) - 1)
             if length == len(request.prompt):
+                self._evict_prefixes()
                 self._take([request.plan_prefill(1)], request.endings[length])
 
     def _run(self, plans: list[Plan], *, retried: bool = False) -> None:
@@ -166,6 +170,7 @@ class Scheduler:
                 self.prefixes.add(Prefix(tokens, request.cache, request.endings))
             request.finish()
             self._remove(request)
+            self._evict_prefixes()
         elif request.cache.nbytes > self.budget:
             raise CapacityError(
                 f"The request's cache grew to {request.cache.nbytes:,} bytes, and cache_bytes is "

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 import torch
 
 from stbon_engine.errors import EngineClosedError, GenerationError
+from stbon_engine.openmp import release_team
 from stbon_engine.scheduling.request import Request
 from stbon_engine.scheduling.scheduler import Scheduler
 
@@ -45,6 +46,7 @@ class Worker:
             raise GenerationError("A scoring function cannot call the engine that is running it.")
 
     def submit(self, request: Request) -> None:
+        release_team()
         with self._wake:
             self.check_usable()
             assert self.scheduler is not None
@@ -62,8 +64,6 @@ class Worker:
 
     @torch.inference_mode()
     def _live(self, makers: list[Callable[[], Scheduler]], ready: Future[None]) -> None:
-        # Loading here too leaves the process one team of OpenMP threads: with a second team
-        # they sleep between operations instead of spinning, which slows every step.
         try:
             self.scheduler = scheduler = makers.pop()()
         except BaseException as error:
@@ -79,6 +79,8 @@ class Worker:
         self.scheduler = None
 
     def _wait_for_work(self, scheduler: Scheduler) -> bool:
+        if not (scheduler.running or scheduler.waiting):
+            release_team()
         with self._wake:
             self._wake.wait_for(lambda: self.closed or scheduler.running or scheduler.waiting)
             return not self.closed
