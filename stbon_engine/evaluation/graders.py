@@ -4,6 +4,7 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 from statistics import median
@@ -11,6 +12,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from math_verify import parse, verify
+from math_verify.errors import TimeoutException
+from math_verify.utils import timeout
 from rouge_score.rouge_scorer import RougeScorer
 
 from stbon_engine.evaluation.errors import EvaluationError
@@ -28,6 +31,7 @@ _PLAIN_NUMBER = re.compile(
     r"(?:[eE][-+]?\d{1,3}|/\d+)?) ?[%€]?"
 )
 _NUMBER_LIKE = re.compile(r"[-+($€£ ]*\.?\d[\d.,' ]*(?:[eE][-+]?\d+)?[-%€) ]*")
+_DECIMAL = re.compile(r"-?\d+(?:\.\d+|(?:\.\d+)?[eE][-+]?\d{1,3})")
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 _ROUGE = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=words))
 
@@ -38,19 +42,16 @@ def same_number(answer: str, reference: str) -> float:
 
 
 def same_math(answer: str, reference: str) -> float:
-    """Equal by math-verify, to as many decimals as the reference has."""
+    """Equal by math-verify. A decimal reference is taken to be rounded."""
     reference = _final_part(reference)
     if _truth(reference) is not None and len(words(reference)) == 1:
         return same_truth(answer, reference)
     if re.fullmatch(r"\([a-j]\)", reference):
         return same_letter(answer.replace(reference, reference.upper()), reference)
-    decimals = re.fullmatch(r"-?\d+\.(\d+)", reference)
-    return verify(
-        _parse_math(reference if "$" in reference.replace("\\$", "") else f"${reference}$"),
-        _parse_math(answer),
-        float_rounding=len(decimals[1]) if decimals else 6,
-        timeout_seconds=_math_timeout(),
-    )
+    if _DECIMAL.fullmatch(reference):
+        return _rounds_to(_parse_math(answer), Decimal(reference))
+    expected = _parse_math(reference if "$" in reference.replace("\\$", "") else f"${reference}$")
+    return verify(expected, _parse_math(answer), timeout_seconds=_math_timeout())
 
 
 def same_letter(answer: str, reference: str) -> float:
@@ -162,6 +163,17 @@ def _truth(text: str) -> bool | None:
     """The answer's first word if that is a yes or a no, else the last such word."""
     said = words(text.casefold().rpartition("answer is")[2])
     return next((_TRUTHS[word] for word in said[:1] + said[::-1] if word in _TRUTHS), None)
+
+
+def _rounds_to(parsed: Any, reference: Decimal) -> bool:
+    """Within half of the reference's last digit, and within 0.5% of it."""
+    last_digit = 10.0 ** int(reference.as_tuple().exponent)
+    tolerance = min(last_digit / 2, abs(float(reference)) * 0.005)
+    try:
+        value = timeout(_math_timeout())(float)(getattr(parsed[0], "rhs", parsed[0]))
+    except (IndexError, TypeError, ValueError, ArithmeticError, TimeoutException):
+        return False
+    return abs(value - float(reference)) <= tolerance
 
 
 @lru_cache(maxsize=64)

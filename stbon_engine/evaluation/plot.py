@@ -10,7 +10,7 @@ from stbon_engine.evaluation.report import ONE_SAMPLE, Line, Report
 
 _COSTS: dict[str, Callable[[Line], float | None]] = {
     "Tokens sampled for one answer": lambda line: line.sampled_tokens,
-    "Time \u00d7 memory, relative to greedy": lambda line: line.cost and line.cost.overall,
+    "Time \u00d7 memory, relative to greedy": lambda line: line.cost.overall if line.cost else None,
 }
 
 

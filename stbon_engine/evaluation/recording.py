@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from stbon_engine.errors import GenerationError
 from stbon_engine.options import DecodingOptions
 from stbon_engine.results import Chunk
 from stbon_engine.strategies import Branch, Decision, Question, Strategy, make_strategy
@@ -74,17 +75,23 @@ class Recorder(Strategy):
 
 
 def replay(options: DecodingOptions, prompt: str, samples: Sequence[Sample]) -> Pick:
-    """Step the engine's own strategy through the samples, as the engine would."""
+    """What a live request with these options would have picked from these samples."""
     if len(samples) == 1:
         return Pick(0, len(samples[0].tokens), len(samples[0].tokens))
     replies = {s.raw_text: Chunk(text=s.text, reasoning=s.reasoning) for s in samples}
-    strategy = make_strategy(options, Question(prompt, replies.__getitem__))
+    return play(make_strategy(options, Question(prompt, replies.__getitem__)), samples)
+
+
+def play(strategy: Strategy, samples: Sequence[Sample]) -> Pick:
+    """Step a strategy through the samples, as the engine would."""
     branches = [Branch(index) for index in range(len(samples))]
     decision, steps = Decision(range(len(samples))), 0
     while len(decision.running) + len(decision.paused) > 1:
-        for index in decision.running:
-            if not branches[index].ended:
-                _advance(branches[index], samples[index])
+        running = [index for index in decision.running if not branches[index].ended]
+        if not running:
+            raise GenerationError("The strategy left no branch running and named no winner.")
+        for index in running:
+            _advance(branches[index], samples[index])
         decision, steps = strategy.decide(branches), steps + 1
     (winner,) = (*decision.running, *decision.paused)
     tail = len(samples[winner].tokens) - len(branches[winner].tokens)

@@ -110,8 +110,8 @@ def _reference(row: Row, name: str) -> str:
             f"{row.where}: {text} may be a whole number or a decimal. Write it with no "
             "thousands separator, or add a 0 to its decimals."
         )
-    if row.decimal_comma and re.fullmatch(r"-?[\d.]+,\d+", text):
-        return text.replace(".", "").replace(",", ".")
+    if row.decimal_comma and re.fullmatch(r"-?[\d.\s]+,\d+", text):
+        return re.sub(r"[.\s]", "", text).replace(",", ".")
     return text
 
 

@@ -105,8 +105,9 @@ def _stated(text: str) -> str | None:
 
 
 def _phrase(text: str) -> str | None:
-    number = final_number(f"Answer: {text.strip()}")
-    return option_letter(text) or number or " ".join(words(text)) or text.strip() or None
+    """Its letter, else its numbers without their units, else its words."""
+    numbers = " ".join(_numbers(text.rpartition("=")[2]))
+    return option_letter(text) or numbers or " ".join(words(text)) or text.strip() or None
 
 
 def _leading_letter(text: str) -> str | None:

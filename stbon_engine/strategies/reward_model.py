@@ -21,7 +21,7 @@ class RewardModel:
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         loading = {"trust_remote_code": False, "use_safetensors": True} | loading
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(model_id, **loading)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(model_id, **loading)
             model, info = AutoModelForSequenceClassification.from_pretrained(
                 model_id, output_loading_info=True, **loading
             )

@@ -73,7 +73,7 @@ def distances(features: Sequence[float]) -> list[float]:
 def last_layer_distances(branches: Sequence[Branch]) -> list[float]:
     """Each last-layer mean's summed squared distance to the other finite ones."""
     means = np.array([branch.last_layer for branch in branches], dtype=np.float64)
-    is_finite = np.isfinite(means).all(axis=1)
+    is_finite = [bool(np.isfinite(mean).all()) for mean in means]
     return [
         math.fsum(np.square(means[is_finite] - mean).sum(axis=1)) if finite else math.inf
         for mean, finite in zip(means, is_finite, strict=True)

@@ -1,0 +1,78 @@
+import math
+
+import pytest
+import torch
+from transformers import AutoTokenizer, LlamaConfig, LlamaForSequenceClassification
+
+from stbon_engine import ContextWindowError, GenerationError, ModelLoadError, OptionError
+from stbon_engine.strategies.reward_model import RewardModel
+from tests.models import SMALL_MODEL
+from tests.strategies.scripts import winner
+
+
+@pytest.fixture(scope="module")
+def chat_scorer(tmp_path_factory):
+    folder, tokenizer = (
+        tmp_path_factory.mktemp("reward"),
+        AutoTokenizer.from_pretrained(SMALL_MODEL),
+    )
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        num_hidden_layers=1,
+        num_labels=1,
+        max_position_embeddings=99,
+        **sizes,
+    )
+    model = LlamaForSequenceClassification(config).eval()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+    def score(answer):
+        turns = [{"role": "user", "content": "The question"}]
+        turns.append({"role": "assistant", "content": answer})
+        return model(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item()
+
+    return str(folder), score
+
+
+def test_a_function_scores_each_distinct_answer_once():
+    calls = []
+
+    def reward(prompt, answer):
+        calls.append((prompt, answer))
+        return len(answer)
+
+    assert winner(["a", "ccc", "a", "bb"], strategy="reward", reward=reward) == 1
+    assert calls == [("The question", text) for text in ("a", "ccc", "bb")]
+
+
+def test_a_missing_or_nan_reward_is_an_error():
+    with pytest.raises(OptionError, match="needs reward="):
+        winner(["a", "b"], strategy="reward")
+    with pytest.raises(GenerationError, match="NaN"):
+        winner(["a", "b"], strategy="reward", reward=lambda *_: math.nan)
+
+
+def test_a_chat_reward_model_scores_as_plain_transformers_does(chat_scorer):
+    folder, score = chat_scorer
+    texts = ["Yes", "No, never", "Perhaps so", "42"]
+    assert texts[winner(texts, strategy="reward", reward=folder)] == max(texts, key=score)
+    model = RewardModel(folder, device="cpu")
+    assert model("The question", "Yes") == pytest.approx(score("Yes"))
+    assert model("The question", "<|im_end|>") == pytest.approx(score("< |im_end|>"))
+    with pytest.raises(ContextWindowError, match="reads 99"):
+        model("The question", "word " * 99)
+
+
+def test_a_cross_encoder_prefers_the_answer_that_fits():
+    model = RewardModel("cross-encoder/ms-marco-MiniLM-L6-v2")
+    question = "What is the capital of France?"
+    assert model(question, "Paris is France's capital.") > model(question, "I like tea. " * 400)
+
+
+def test_a_model_with_no_trained_score_is_refused(tmp_path):
+    for model_id in (SMALL_MODEL, str(tmp_path)):
+        with pytest.raises(ModelLoadError, match="reward model"):
+            winner(["a", "b"], strategy="reward", reward=model_id)
