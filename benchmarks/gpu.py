@@ -110,7 +110,8 @@ def measure(name: str, device: torch.device, bandwidth: float) -> tuple[list[lis
         compiled: peer.samples(cache_implementation="static"),
     }
     prompts = [random_prompt(prompt_length, seed) for seed in range(3)]
-    kept, memory, runs = {}, {}, {}
+    kept, memory = {}, {}
+    runs: dict[str, measuring.Run] = {}
     # Graphs' buffers and static caches outlive a call, so they are counted with its peak.
     for label, contender in contenders.items():
         before = _allocated(device)

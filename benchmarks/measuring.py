@@ -83,7 +83,7 @@ def bandwidth(device: torch.device, size: int = 2**30) -> float:
     """Bytes a second: the best of several plain reads of a buffer far larger than any cache."""
     buffer = torch.rand(size // 4 * (8 if device.type == "cuda" else 1), device=device)
     halves = buffer.chunk(2)
-    reads = [buffer.sum, lambda: torch.dot(*halves)] * 10
+    reads: list[Callable[[], object]] = [buffer.sum, lambda: torch.dot(*halves)] * 10
     return buffer.nbytes / min(seconds(read, device) for read in reads)
 
 

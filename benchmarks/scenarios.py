@@ -78,7 +78,7 @@ def concurrent(at: Setting) -> Lines:
                 rates.append(tokens / (time.perf_counter() - start))
         yield (
             f"{len(at.prompts)} concurrent calls, best of {best_of}",
-            f"{rates[1]:.0f} tokens/s against {rates[0]:.0f} one by one: {rates[1] / rates[0]:.2f}x",
+            f"{rates[1]:.0f} tokens/s, one by one {rates[0]:.0f}: {rates[1] / rates[0]:.2f}x",
         )
 
 

@@ -40,7 +40,7 @@ class Setting:
         self.texts = _PROMPTS
         if args.prompts:
             task = read_task(args.prompts, template=args.template)
-            self.texts = [problem.prompt for problem in task.problems[args.skip :]]
+            self.texts = [item.prompt for item in task.items[args.skip :]]
         self.prompts = list(itertools.islice(itertools.cycle(self.texts), args.count))
         # With no prefix cache, nothing that one contender computes can help the next.
         self.engine = self.load(prefix_cache_bytes=0)

@@ -21,11 +21,11 @@ def choose_device(name: str) -> torch.device:
         raise OptionError(f"device={name!r} cannot be used: {reason}") from error
 
 
-def choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str, stored: object, device: torch.device) -> torch.dtype:
     """Half-precision weights stay so where the device is fast at it. Nothing is rounded down."""
     if name != "auto":
         return getattr(torch, name)
-    if stored not in (torch.bfloat16, torch.float16):
+    if stored is not torch.bfloat16 and stored is not torch.float16:
         return torch.float32
     if device.type == "cpu":
         native = torch.backends.mkldnn.is_available() and (

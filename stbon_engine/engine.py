@@ -107,6 +107,10 @@ class Engine(BaseEngine):
     def count_tokens(self, prompt: Prompt, **options: Any) -> int:
         return self._prompter.count_tokens(prompt, parse_options(RequestOptions, options))
 
+    def question(self, prompt: Prompt, options: RequestOptions) -> Question:
+        """What a strategy is told about this request."""
+        return _question(prompt, self._prompter.prepare(prompt, options))
+
     def start(
         self,
         generation: Generation,
@@ -120,7 +124,7 @@ class Engine(BaseEngine):
         if options.best_of == 1 or options.temperature == 0:
             strategy = None
         elif strategy is None:
-            strategy = make_strategy(options, Question(prompt, partial(_read, prepared)))
+            strategy = make_strategy(options, _question(prompt, prepared))
         self._worker.submit(
             Request(generation, prepared, options, strategy, self._eos_ids, self._context_window)
         )
@@ -148,6 +152,9 @@ class Engine(BaseEngine):
         return shared_engine, (self.model_id, self.loading.model_copy(update={"token": None}))
 
 
-def _read(prompt: PreparedPrompt, text: str) -> Chunk:
-    parser = prompt.parser.fresh()
-    return Chunk.join([parser.feed(text), parser.finish()])
+def _question(prompt: Prompt, prepared: PreparedPrompt) -> Question:
+    def read(text: str) -> Chunk:
+        parser = prepared.parser.fresh()
+        return Chunk.join([parser.feed(text), parser.finish()])
+
+    return Question(prompt, read)

@@ -55,7 +55,7 @@ def load_model(model_id: str, options: LoadingOptions) -> PreTrainedModel:
     named = getattr(config, "transformers_weights", None)
     if named and not (options.allow_pickle or named.endswith(_SAFETENSORS)):
         raise ModelLoadError(f"{named!r} is not safetensors. It loads only with allow_pickle=True.")
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         model_id,
         dtype=choose_dtype(options.dtype, config.dtype or config.get_text_config().dtype, device),
         device_map=options.device_map or device,
@@ -63,6 +63,7 @@ def load_model(model_id: str, options: LoadingOptions) -> PreTrainedModel:
         output_loading_info=True,
         **_hub_arguments(options),
     )
+    model, report = loaded
     # transformers fills missing weights with random numbers, and only warns.
     if missing := sorted(report["missing_keys"]):
         raise ModelLoadError(

@@ -16,7 +16,7 @@ class Decoder:
     def __init__(self, model: PreTrainedModel, sites: list[Site], layers: nn.ModuleList) -> None:
         self.sites, self.layers = sites, layers
         self.dtype, self.device = model.dtype, model.device
-        self.width: int = model.get_input_embeddings().weight.shape[1]  # type: ignore[index]
+        self.width: int = model.config.get_text_config(decoder=True).hidden_size
         self._body = model.base_model
         # The model's own forward scales and caps the logits, so it runs with its layers cut out.
         self._head = copy.copy(model)

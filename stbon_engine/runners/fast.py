@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stbon_engine.devices import upload
-from stbon_engine.runners.attention import EagerAttention
 from stbon_engine.runners.base import Rows, Runner, StepOutput
 from stbon_engine.runners.decoder import Decoder
+from stbon_engine.runners.eager_attention import EagerAttention
 from stbon_engine.runners.kv_store import KVLayout, KVStore, Placement
 
 # cuDNN's attention compiles again for each new length.
@@ -46,7 +46,8 @@ class FastRunner(Runner[KVStore]):
         return KVStore(self._layout, prompt_length)
 
     def step(self, batch: Sequence[Rows[KVStore]]) -> StepOutput:
-        flat, output_rows = FlatStep([], [], [], []), []
+        flat = FlatStep([], [], [], [])
+        output_rows: list[int] = []
         for rows in batch:
             flat.tokens += rows.tokens
             flat.positions += rows.positions

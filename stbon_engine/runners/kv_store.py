@@ -73,9 +73,9 @@ class KVStore(RequestCache):
     def place(self, rows: Rows[Any]) -> Placement:
         """Give each row a slot."""
         count = len(rows)
-        needed = max(np.count_nonzero(self._used) + count, self._prompt_length)
+        needed = max(int(np.count_nonzero(self._used)) + count, self._prompt_length)
         if needed > self.capacity:
-            self._fill_from(self, np.arange(self._width), with_room(int(needed)))
+            self._fill_from(self, np.arange(self._width), with_room(needed))
         slots = np.flatnonzero(~self._used)[:count]
         self._used[slots] = True
         self.positions[slots] = rows.positions
@@ -118,6 +118,7 @@ class KVStore(RequestCache):
         # One layer at a time, so that the old and the new cache are never both whole.
         for index, (heads, size) in enumerate(layout.shapes):
             layer = torch.empty(2 * heads, capacity, size, dtype=layout.dtype, device=layout.device)
+            layer[:, count:] = 0  # Attention may read a spare slot, with a weight of zero.
             if count:
                 layer[:, :count] = source.layers[index][:, taken]
             self.layers[index : index + 1] = [layer]

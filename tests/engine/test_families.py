@@ -1,12 +1,18 @@
 """Every family's logits and hidden states against plain transformers."""
 
 import copy
+import itertools
 
 import pytest
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from stbon_engine import Engine, ModelLoadError
 from stbon_engine.runners import fusion
+from stbon_engine.runners.attention import Site
+from stbon_engine.runners.base import Rows
+from stbon_engine.runners.eager_attention import EagerAttention
+from stbon_engine.runners.kv_store import KVLayout, KVStore
 from tests import oracle
 from tests.engine.trees import VOCABULARY, build, check_random_trees
 from tests.models import FAST_FAMILIES, PORTABLE_FAMILIES, tiny_model, tokenizer
@@ -72,3 +78,28 @@ def test_whole_requests_match_transformers(family):
         assert result.token_ids == oracle.greedy(model, result.prompt_token_ids, 16)
         result = engine.generate("Hello there", best_of=4, window=5, max_tokens=16, seed=0)
         oracle.assert_is_st_bon(model, result, max_tokens=16, window=5)
+
+
+@pytest.mark.parametrize("shared_term", [0, 60])
+@pytest.mark.parametrize(("rows", "group"), [(1, 1), (1, 3), (5, 2)])
+def test_half_precision_attention_keeps_its_digits(rows, group, shared_term):
+    """Qwen2's key biases give every score a large common term."""
+    torch.manual_seed(0)
+    heads, size, length = 8, 64, 300
+    site = Site(0, torch.zeros(1), heads * group, heads, size, size**-0.5, None, None)
+    store = KVStore(KVLayout([(heads, size)], torch.bfloat16, torch.device("cpu")), length)
+    query = torch.randn(length, heads * group, size).bfloat16()
+    key_value = torch.randn(length, 2 * heads, size).bfloat16()
+    query[..., :2] = key_value[:, :heads, :2] = shared_term
+    for start, stop in itertools.pairwise([0, length - rows, length]):
+        span = range(start, stop)
+        chain = Rows(store, start, span, span, range(start - 1, stop - 1), 0, is_prompt=True)
+        attend = EagerAttention([store.place(chain)], torch.device("cpu"))
+        ours = attend(site, query[start:stop], key_value[start:stop])
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        *(part.double().transpose(0, 1) for part in (query, *key_value.chunk(2, dim=1))),
+        is_causal=True,
+        enable_gqa=True,
+    )
+    exact = exact.transpose(0, 1).flatten(1)[-rows:]
+    assert (ours[0] - exact).norm() / exact.norm() < 0.01
