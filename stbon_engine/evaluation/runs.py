@@ -1,7 +1,7 @@
 """Runs the model for an evaluation. Each result is saved at once and never computed again."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from queue import SimpleQueue
@@ -104,7 +104,7 @@ class ModelRuns:
                 item, (job, *missing), recorder = running.pop(generation)
                 result = generation.result()
                 if recorder:
-                    read = _reader(engine, item, job.options)
+                    read = engine.question(item.prompt, job.options).read
                     saved: Any = [vars(sample) for sample in recorder.samples(read)]
                 else:
                     saved = asdict(Answer(result.text, result.usage.sampled_tokens))
@@ -165,20 +165,3 @@ def _fingerprint(model: str) -> list[Any]:
         return [model]
     files = [file for file in sorted(folder.iterdir()) if file.suffix in _MODEL_SUFFIXES]
     return [str(folder.resolve()), *([f.name, f.stat().st_mtime_ns] for f in files)]
-
-
-def _reader(engine: "Engine", item: Item, options: RequestOptions) -> Callable[[str], Chunk]:
-    """Parses a branch's raw text as the engine does. The prompt may open a thinking block."""
-    from stbon_engine.prompting import Prompter
-
-    tokenizer, window = engine.tokenizer, engine.context_window
-    prompter = Prompter(
-        tokenizer, context_window=window, eos_ids=frozenset(), vocab_size=len(tokenizer)
-    )
-    parser = prompter.prepare(item.prompt, options).parser
-
-    def read(text: str) -> Chunk:
-        fresh = parser.fresh()
-        return Chunk.join([fresh.feed(text), fresh.finish()])
-
-    return read
