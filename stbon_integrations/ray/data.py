@@ -21,7 +21,8 @@ from stbon_integrations.ray.replicas import Model, pack, resources
 if TYPE_CHECKING:
     from stbon_engine import Engine
 
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 Load = Callable[[], "Engine"]
 
 _TEXTS = [

@@ -67,7 +67,7 @@ def deploy(
         num_replicas=replicas,
         ray_actor_options=share,
         max_ongoing_requests=_MAX_IN_FLIGHT,
-        max_constructor_retry_count=2,
+        max_constructor_retry_count=1,
         logging_config={"log_level": "WARNING"},  # Else each call prints a line.
     )
     if not serve.status().proxies:
@@ -75,5 +75,8 @@ def deploy(
     try:
         serve.run(deployment.bind(model), name=name, route_prefix=None)
     except RuntimeError as error:
-        raise ModelLoadError(f"The replicas of {model.id!r} did not start. {error}") from error
+        application = serve.status().applications.get(name)
+        failed = application.deployments.values() if application else ()
+        cause = " ".join(own.message for own in failed) or error  # The error itself names none.
+        raise ModelLoadError(f"The replicas of {model.id!r} did not start. {cause}") from error
     return RayEngine(name)

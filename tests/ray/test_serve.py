@@ -20,6 +20,7 @@ from stbon_engine import (
     ContextWindowError,
     EngineClosedError,
     GenerationError,
+    ModelLoadError,
     OptionError,
     PromptError,
     SchemaError,
@@ -221,3 +222,9 @@ def test_a_call_to_a_deleted_application_ends(remote):
     serve.delete("stbon")
     with pytest.raises(EngineClosedError, match="no application named 'stbon'"):
         remote.generate("Hi")
+
+
+def test_a_model_that_does_not_load_names_the_cause(cluster, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    with pytest.raises(ModelLoadError, match="encoder-decoder"):
+        deploy(tmp_path, name="broken")
