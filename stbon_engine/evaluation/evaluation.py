@@ -14,7 +14,7 @@ from stbon_engine.evaluation.outcomes import Outcome, replay_groups, summarize
 from stbon_engine.evaluation.public import PUBLIC_SETS, public_task
 from stbon_engine.evaluation.report import GREEDY, Report
 from stbon_engine.evaluation.rules import Rules, Strategies
-from stbon_engine.evaluation.runs import Job, ModelRuns
+from stbon_engine.evaluation.runs import Job, ModelRuns, Spread
 from stbon_engine.evaluation.store import Store
 from stbon_engine.evaluation.tasks import Item, Task, read_task
 from stbon_engine.options import LoadingOptions, parse_options
@@ -47,12 +47,14 @@ def evaluate(
     out: str | Path = "stbon-eval",
     loading: Mapping[str, Any] | None = None,
     progress: bool = True,
+    spread: Spread | None = None,
     **options: Any,
 ) -> Report:
     """Compare strategies with greedy decoding and one sample. `options` are decoding options.
 
     The first `timed` questions are also answered live by each strategy, to measure its cost.
     Everything that the model writes is saved under `out`, and a later call starts from there.
+    `spread` runs the model elsewhere, as `stbon_integrations.ray.on_replicas` does.
     """
     rules, load = Rules(strategies, options), parse_options(LoadingOptions, loading or {})
     if timed < 0 or (limit is not None and limit < 1):
@@ -68,7 +70,7 @@ def evaluate(
 
     with ExitStack() as stack:
         store = stack.enter_context(closing(Store(Path(out) / "recording.sqlite")))
-        runs = stack.enter_context(closing(ModelRuns(str(model_id), load, store, progress)))
+        runs = stack.enter_context(closing(ModelRuns(str(model_id), load, store, progress, spread)))
         outcomes, cut_off = _answer(runs, items, rules)
         costs = measure_costs(runs, items[:timed], rules.options, GREEDY) if timed else {}
         runs.close()
@@ -85,7 +87,9 @@ def evaluate(
         else:
             # The model's revision and remote code are not the judge's.
             own_load = load.model_copy(update={"revision": None, "trust_remote_code": False})
-            judging = stack.enter_context(closing(ModelRuns(str(judge), own_load, store, progress)))
+            judging = stack.enter_context(
+                closing(ModelRuns(str(judge), own_load, store, progress, spread))
+            )
             scores = win_rates(judging, items, [tries[0].text for tries in outcomes[GREEDY]], texts)
 
     name = grader if isinstance(grader, str) else "win rate" if judge else "custom"

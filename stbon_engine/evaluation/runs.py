@@ -1,7 +1,8 @@
 """Runs the model for an evaluation. Each result is saved at once and never computed again."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from queue import SimpleQueue
@@ -29,6 +30,10 @@ _PICKING_OPTIONS = {
     *("strategy", "best_of", "window", "max_split_step", "early_score"),
     *("extract_answer", "reward", "draft"),
 }
+
+Spread = Callable[..., Generator[Any, None, None]]
+"""Given a model, its loading options, `work` and parts, yields all that `work(engine, part)`
+yields for each part, on engines of its own."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +72,16 @@ class _Watched(Generation):
 class ModelRuns:
     """The weights load only if something is missing from the store."""
 
-    def __init__(self, model: str, loading: LoadingOptions, store: Store, progress: bool) -> None:
+    def __init__(
+        self,
+        model: str,
+        loading: LoadingOptions,
+        store: Store,
+        progress: bool,
+        spread: Spread | None = None,
+    ) -> None:
         self._model, self.loading, self.store, self._progress = model, loading, store, progress
+        self._spread = spread
         self._engine: Engine | None = None
         self._identity = [*_fingerprint(model), loading.revision, loading.dtype, loading.quantize]
         self._session = uuid.uuid4().hex
@@ -84,41 +97,21 @@ class ModelRuns:
         """Run what is missing. A question's jobs run in turn, so they share its cached prompt."""
         unique = {item.prompt: item for item in items}.values()
         todo = [(item, [job for job in jobs if self._is_missing(item, job)]) for item in unique]
-        waiting = [(item, missing) for item, missing in reversed(todo) if missing]
-        if not waiting:
+        if not (work := [(item, missing) for item, missing in todo if missing]):
             return
-        engine, ended = self.engine(), SimpleQueue[_Watched]()
-        rows = max(job.options.best_of for job in jobs)
-        room = min(max(_ROWS_IN_FLIGHT // rows, 1), _MOST_QUESTIONS_IN_FLIGHT)
-        running: dict[_Watched, tuple[Item, list[Job], Recorder | None]] = {}
-        bar = self.bar(label, todo, initial=len(todo) - len(waiting))
-        try:
-            while waiting or running:
-                while waiting and len(running) < room:
-                    item, missing = waiting.pop()
-                    options = seeded(missing[0].options, item)
-                    recorder = Recorder(options) if missing[0].is_recording else None
-                    running[generation := _Watched(ended)] = item, missing, recorder
-                    engine.start(generation, item.prompt, options, strategy=recorder)
-                generation = ended.get()
-                item, (job, *missing), recorder = running.pop(generation)
-                result = generation.result()
-                if recorder:
-                    read = engine.question(item.prompt, job.options).read
-                    saved: Any = [vars(sample) for sample in recorder.samples(read)]
-                else:
-                    saved = asdict(Answer(result.text, result.usage.sampled_tokens))
-                self.store.put(self.key(item, job), saved)
-                if missing:
-                    waiting.append((item, missing))
-                else:
+        if self._spread:
+            size = _MOST_QUESTIONS_IN_FLIGHT
+            parts = [work[start : start + size] for start in range(0, len(work), size)]
+            done = self._spread(self._model, dict(self.loading), _run, parts)
+        else:
+            done = _run(self.engine(), work)
+        left = {item.prompt: (item, list(missing)) for item, missing in work}
+        with closing(done), self.bar(label, todo, initial=len(todo) - len(work)) as bar:
+            for prompt, saved in done:
+                item, missing = left[prompt]
+                self.store.put(self.key(item, missing.pop(0)), saved)
+                if not missing:
                     bar.update()
-        except PromptError as error:
-            raise EvaluationError(f"{item.where}: {error}") from error
-        finally:
-            bar.close()
-            for generation in running:
-                generation.cancel()
 
     def close(self) -> None:
         if self._engine:
@@ -152,6 +145,40 @@ class ModelRuns:
 
     def bar(self, label: str, items: Sequence[Any], initial: int = 0) -> "tqdm[Any]":
         return tqdm(items, label, initial=initial, unit="question", disable=not self._progress)
+
+
+def _run(
+    engine: "Engine", work: Sequence[tuple[Item, list[Job]]]
+) -> Generator[tuple[str, Any], None, None]:
+    """Yield each job's prompt and what to save. A question's jobs end in their order."""
+    waiting, ended = list(reversed(work)), SimpleQueue[_Watched]()
+    rows = max(job.options.best_of for _, jobs in work for job in jobs)
+    room = min(max(_ROWS_IN_FLIGHT // rows, 1), _MOST_QUESTIONS_IN_FLIGHT)
+    running: dict[_Watched, tuple[Item, list[Job], Recorder | None]] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < room:
+                item, missing = waiting.pop()
+                options = seeded(missing[0].options, item)
+                recorder = Recorder(options) if missing[0].is_recording else None
+                running[generation := _Watched(ended)] = item, missing, recorder
+                engine.start(generation, item.prompt, options, strategy=recorder)
+            generation = ended.get()
+            item, (job, *missing), recorder = running.pop(generation)
+            result = generation.result()
+            if recorder:
+                read = engine.question(item.prompt, job.options).read
+                saved: Any = [vars(sample) for sample in recorder.samples(read)]
+            else:
+                saved = asdict(Answer(result.text, result.usage.sampled_tokens))
+            yield item.prompt, saved
+            if missing:
+                waiting.append((item, missing))
+    except PromptError as error:
+        raise EvaluationError(f"{item.where}: {error}") from error
+    finally:
+        for generation in running:
+            generation.cancel()
 
 
 def seeded(options: RequestOptions, item: Item) -> RequestOptions:

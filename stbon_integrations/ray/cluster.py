@@ -54,6 +54,23 @@ def private_cluster(*, cpus: int | None = None, gpus: int | None = None) -> Iter
         yield
 
 
+@contextmanager
+def joined_cluster(address: str) -> Iterator[None]:
+    """Connect to a cluster that is running, and disconnect at the end."""
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or address
+    if address == "local":  # Ray would start one, with its open defaults.
+        raise OptionError("Leave the address out to start a cluster on this machine.")
+    try:
+        ray.init(address=address)
+    except (ConnectionError, ValueError) as error:
+        raise OptionError(f"Cannot connect to Ray at {address!r}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
 def require_cluster() -> None:
     """Left to itself, Ray would start a cluster that is open on every interface."""
     if not ray.is_initialized():

@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from functools import cache, partial
 from os import PathLike
@@ -78,7 +78,7 @@ def on_replicas(
     replicas: int,
     cpus: float | None = None,
     gpus: float | None = None,
-) -> Iterator[U]:
+) -> Generator[U, None, None]:
     """Yield all that `work(engine, part)` yields for each part, as the parts finish."""
     model = Model.parse(model_id, loading)
     share = resources(model, replicas, cpus, gpus)

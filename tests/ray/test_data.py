@@ -1,11 +1,13 @@
 import json
 import os
+from functools import partial
 
 import pytest
 import ray.data
 
-from stbon_engine import OptionError
-from stbon_integrations.ray import answer_dataset
+from stbon_engine import Engine, OptionError
+from stbon_engine.evaluation import EvaluationError, Item, Task, evaluate
+from stbon_integrations.ray import answer_dataset, on_replicas
 from tests.ray.conftest import LOADING
 
 
@@ -37,6 +39,22 @@ def test_a_killed_replica_loses_and_duplicates_no_row(cluster, folder, local, tm
         assert (result["text"], result["error"]) == (expected.text, None)
         assert result["sampled_tokens"] == expected.usage.sampled_tokens
         assert json.loads(result["trace"])["branches"] == expected.trace.branches
+
+
+def test_an_evaluation_on_replicas_equals_a_local_one(cluster, folder, tmp_path, monkeypatch):
+    items = [Item(f"What is {n} + {n}?", str(2 * n)) for n in range(16)]
+    settings = {"best_of": 3, "max_tokens": 6, "timed": 0, "progress": False, "loading": LOADING}
+    run = partial(evaluate, folder, grader=lambda text, _: len(text) / 100, **settings)
+    expected = run(Task("sums", items), out=tmp_path / "local")
+
+    monkeypatch.setattr(Engine, "start", lambda *_, **__: pytest.fail("It ran in this process."))
+    too_long = Item("word " * 3000, "1", where="line 17")
+    spread = partial(on_replicas, replicas=1)
+    run = partial(run, out=tmp_path / "ray", spread=spread)
+    with pytest.raises(EvaluationError, match=r"line 17: .*context window"):
+        run(Task("sums", [*items, too_long]))
+    # The batch before the bad question was saved, so this starts no replica.
+    assert run(Task("sums", items), spread=lambda *_: pytest.fail("Work was lost.")) == expected
 
 
 @pytest.mark.parametrize(
