@@ -23,6 +23,19 @@ _TINY = {
 }
 _ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
 
+ODD_FAMILIES = {
+    "opt-narrow": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32}),
+    "minimax": ("minimax", {"num_local_experts": 4}),
+    "gemma3n": (
+        "gemma3n_text",
+        {
+            "layer_types": _ALTERNATING,
+            "hidden_size_per_layer_input": 8,
+            "num_kv_shared_layers": 0,
+            "activation_sparsity_pattern": [0.0] * 3,
+        },
+    ),
+}
 FAST_FAMILIES = {
     "llama": ("llama", {}),
     "llama-tied-mha": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
@@ -44,6 +57,10 @@ PORTABLE_FAMILIES = {
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}),
     "gpt-oss": ("gpt_oss", {"sliding_window": 8, "num_local_experts": 4}),
     "bloom": ("bloom", {}),
+    "bamba": (
+        "bamba",
+        {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    ),
     "phi3-longrope": (
         "phi3",
         {
@@ -65,7 +82,7 @@ def tokenizer():
 
 def tiny_model(family="llama", **changes):
     """A random model with the small model's vocabulary, and plain eager attention."""
-    kind, settings = (FAST_FAMILIES | PORTABLE_FAMILIES)[family]
+    kind, settings = (FAST_FAMILIES | PORTABLE_FAMILIES | ODD_FAMILIES)[family]
     settings = {"vocab_size": len(tokenizer()), **_TINY, **settings, **changes}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(

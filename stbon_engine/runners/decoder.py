@@ -38,7 +38,8 @@ class Decoder:
 
         def pick_into(level: Tensor) -> Callable[[Any, tuple[Tensor, ...]], None]:
             def pick(_: Any, inputs: tuple[Tensor, ...]) -> None:
-                assert picks is not None
+                if picks is None or inputs[0].shape[2:] != level.shape[1:]:
+                    raise ValueError("its hidden states are not all one row of one width")
                 torch.index_select(inputs[0][0], 0, picks, out=level)
 
             return pick

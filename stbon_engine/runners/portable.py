@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -50,6 +51,11 @@ class BatchedCache(RequestCache):
             batch.select([node for node in batch.nodes if node in tips])
 
 
+def input_device(model: PreTrainedModel) -> torch.device:
+    """Weights that are offloaded show as being on no device."""
+    return model.device if model.device.type != "meta" else torch.device("cpu")
+
+
 class PortableRunner(Runner[BatchedCache]):
     name = "portable"
     takes_trees = False
@@ -57,7 +63,7 @@ class PortableRunner(Runner[BatchedCache]):
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         config = model.config.get_text_config(decoder=True)
-        self.device = model.device if model.device.type != "meta" else torch.device("cpu")
+        self.device = input_device(model)
         # Some recurrent layers start afresh when they are given several tokens.
         self.chunks_prompts = not unusual_layers(config)
         self._rope_switch = rope_switch_length(config)
@@ -65,17 +71,15 @@ class PortableRunner(Runner[BatchedCache]):
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = "past_key_values" if "past_key_values" in parameters else "cache"
         self._last_logits_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
-        heads = getattr(config, "num_attention_heads", None) or 1
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        self.token_bytes = (
-            2 * config.num_hidden_layers * kv_heads * head_size * model.dtype.itemsize
-        )
+        self._takes_positions = "position_ids" in parameters
 
-        trial = self.new_cache(1).batches[0]
+        trial = _Batch([ROOT], torch.zeros(1, 0, dtype=torch.long))
         self.vocab_size = self._extend(trial, [[0]], hidden=False).logits.shape[-1]
         if not hasattr(trial.cache, "reorder_cache"):
             raise TypeError("its cache cannot be forked into branches")
+        # Recurrent layers have a state of fixed size, and no keys.
+        keys = [getattr(layer, "keys", None) for layer in getattr(trial.cache, "layers", ())]
+        self.token_bytes = 2 * sum(key.nbytes for key in keys if isinstance(key, Tensor))
 
     def new_cache(self, prompt_length: int) -> BatchedCache:
         return BatchedCache(self.token_bytes)
@@ -89,11 +93,14 @@ class PortableRunner(Runner[BatchedCache]):
         logits = torch.cat([output.logits[:, -1].to(self.device) for output in outputs])[back]
         if not rows.hidden:
             return StepOutput(logits, None)
-        hidden = [
-            torch.stack([level[:, -1].to(self.device) for level in output.hidden_states])
-            for output in outputs
-        ]
+        hidden = [self._last_states(output.hidden_states) for output in outputs]
         return StepOutput(logits, torch.cat(hidden, dim=1)[:, back])
+
+    def _last_states(self, levels: Sequence[Tensor]) -> Tensor:
+        # Gemma 3n has several streams, of which the first is the main one. OPT's last is narrower.
+        states = [(level[0] if level.dim() == 4 else level)[:, -1] for level in levels]
+        width = max(state.shape[1] for state in states)
+        return torch.stack([F.pad(s.to(self.device), (0, width - s.shape[1])) for s in states])
 
     def _prefill(self, rows: Rows[BatchedCache]) -> tuple[list[int], list[Any]]:
         (batch,) = rows.cache.batches
@@ -125,12 +132,15 @@ class PortableRunner(Runner[BatchedCache]):
         batch.tokens = torch.cat((batch.tokens, new), dim=1)
         if self._rope_switch and length <= self._rope_switch < batch.tokens.shape[1]:
             new, batch.cache = batch.tokens, None  # Every cached key is out of date.
+        extras: dict[str, Any] = {self._cache_name: batch.cache, **self._last_logits_only}
+        if self._takes_positions:  # Not every model works them out from its cache.
+            positions = torch.arange(batch.tokens.shape[1], device=self.device)[-new.shape[1] :]
+            extras["position_ids"] = positions.expand(len(new), -1)
         output = self._model(
             input_ids=new.to(self.device),
             use_cache=True,
             output_hidden_states=hidden,
-            **{self._cache_name: batch.cache},
-            **self._last_logits_only,
+            **extras,
         )
         batch.cache = getattr(output, self._cache_name, None)
         return output

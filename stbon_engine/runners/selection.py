@@ -5,29 +5,26 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from stbon_engine.devices import is_out_of_memory
 from stbon_engine.errors import ModelLoadError, OptionError
 from stbon_engine.options import LoadingOptions
-from stbon_engine.runners.agreement import disagreement
-from stbon_engine.runners.base import ROOT, Rows, Runner
+from stbon_engine.runners.base import Runner
 from stbon_engine.runners.cuda.capture import GraphCapture
 from stbon_engine.runners.decoder import Decoder
 from stbon_engine.runners.fast import FastRunner
 from stbon_engine.runners.fusion import fuse_blocks
 from stbon_engine.runners.packing import pack_weights, release_checkpoint
 from stbon_engine.runners.portable import PortableRunner
+from stbon_engine.runners.probe import Probe
 from stbon_engine.runners.survey import (
-    UnsupportedModelError,
     check_plain,
     install_attention,
     twin,
 )
 
 logger = logging.getLogger("stbon")
-_PROBE_LENGTH = 6
 
 
 def choose_runner(
@@ -56,24 +53,25 @@ def choose_runner(
             model = reload()
     elif options.quantize:
         raise OptionError(f"quantize={options.quantize!r} needs the fast runner.")
-    return PortableRunner(twin(model))
+    try:
+        runner = PortableRunner(twin(model))
+        Probe(model).check(runner)
+    except Exception as error:
+        raise ModelLoadError(f"{type(model).__name__} cannot run in branches: {error}") from error
+    return runner
 
 
 def _fast_runner(model: PreTrainedModel, options: LoadingOptions, *, owned: bool) -> FastRunner:
-    vocab_size = model.config.get_text_config(decoder=True).vocab_size
-    tokens = [(1000 + 371 * index) % vocab_size for index in range(_PROBE_LENGTH)]
-    expected = twin(model)(
-        torch.tensor([tokens], device=model.device), output_hidden_states=True, use_cache=False
-    )
+    probe = Probe(model)
     sites, layers = install_attention(model.eval())
     fuse_blocks(layers)
     if owned or options.quantize:
         pack_weights(model, layers, int8=options.quantize == "int8")
     if owned and model.device.type == "cpu":
         release_checkpoint(model)
-    runner = FastRunner(Decoder(model, sites, layers), expected.logits.shape[-1])
-    _probe(runner, tokens, expected.logits[0], torch.cat(expected.hidden_states), options)
-    if runner.device.type == "cuda" and options.cuda_graphs:
+    runner = FastRunner(Decoder(model, sites, layers), probe.vocab_size)
+    probe.check(runner, quantized=options.quantize is not None)
+    if runner.device.type == "cuda" and options.cuda_graphs and not _routes_on_host(model):
         try:
             from stbon_engine.runners.cuda.graphed import GraphedRunner
         except ImportError as error:
@@ -83,24 +81,9 @@ def _fast_runner(model: PreTrainedModel, options: LoadingOptions, *, owned: bool
     return runner
 
 
-def _probe(
-    runner: FastRunner, tokens: list[int], logits: Tensor, hidden: Tensor, options: LoadingOptions
-) -> None:
-    """Run the tokens as a prompt and then as a tree, in which a stray row must change nothing."""
-    cache, last = runner.new_cache(len(tokens)), len(tokens) - 2
-    trunk = range(last)
-    runner.step([Rows(cache, 0, tokens[:last], trunk, range(ROOT, last - 1), 0, is_prompt=True)])
-    tree = Rows(
-        cache,
-        first_node=last,
-        tokens=[tokens[0], *tokens[last:]],
-        positions=[last, last, last + 1],
-        parents=[last - 1, last - 1, last + 1],
-        outputs=2,
-        hidden=True,
-    )
-    output = runner.step([tree])
-    assert output.logits is not None and output.hidden is not None
-    for ours, theirs in ((output.logits, logits[last:]), (output.hidden, hidden[:, last:])):
-        if problem := disagreement(ours, theirs, quantized=options.quantize is not None):
-            raise UnsupportedModelError(f"against transformers, {problem}")
+def _routes_on_host(model: PreTrainedModel) -> bool:
+    """Experts stay on the device only with torch's grouped kernel, and a capture that fails on a
+    host read can leave the allocator unable to free memory."""
+    has_experts = any("experts" in name for name, _ in model.named_parameters())
+    grouped = model.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
+    return has_experts and not grouped

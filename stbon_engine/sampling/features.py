@@ -22,6 +22,8 @@ class HiddenSums:
         self, hidden: Tensor, parents: Sequence[int], nodes: Sequence[int], paused: Collection[int]
     ) -> Tensor:
         """Add each row's states to its parent's sum. Returns the rows' sums."""
+        if self._nodes == [*nodes, *paused]:  # A step that is tried again counts once.
+            return self._sums[:, : len(nodes)]
         sources = [*parents, *paused]
         if not self._nodes:
             self._sums = torch.zeros_like(hidden, dtype=torch.float32)

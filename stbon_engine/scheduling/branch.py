@@ -36,16 +36,17 @@ class LiveBranch(Branch):
         self.text = self._writer.text
 
     def allowed_after(self, guessed: Sequence[int]) -> NDArray[np.int32] | None:
-        """The grammar's bitmask after these tokens. None if it allows all, or never gets there."""
+        """The grammar's bitmask after these tokens. None with no grammar, or if it bars them."""
         matcher, taken = self.matcher, 0
         if matcher is None:
             return None
-        for token in guessed:
-            if matcher.finished or token in self._eos_ids or not matcher.accepts(token):
-                break
-            matcher.consume(token)
-            taken += 1
-        allowed = matcher.allowed() if taken == len(guessed) and not matcher.finished else None
-        if taken:
-            matcher.rollback(taken)
-        return allowed
+        try:
+            for token in guessed:
+                if matcher.finished or token in self._eos_ids or not matcher.accepts(token):
+                    return None
+                matcher.consume(token)
+                taken += 1
+            return None if matcher.finished else matcher.allowed()
+        finally:
+            if taken:
+                matcher.rollback(taken)

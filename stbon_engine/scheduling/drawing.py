@@ -1,6 +1,6 @@
 """Turn a step's logits and hidden states into each request's tokens, with one read by the host."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
@@ -11,13 +11,11 @@ from stbon_engine.runners.base import StepOutput
 from stbon_engine.sampling.edits import penalize, restrict
 from stbon_engine.sampling.features import chain_of_embedding
 from stbon_engine.sampling.sampler import Draw, sample, uniform
-from stbon_engine.scheduling.request import Ask, Drawn, Plan
+from stbon_engine.scheduling.plan import Ask, Drawn, Plan
 
 
-def draw(
-    plans: Sequence[Plan], output: StepOutput, fail: Callable[[Plan, Exception], None]
-) -> list[Drawn]:
-    """A request whose grammar raises is passed to `fail`, and the others go on."""
+def draw(plans: Sequence[Plan], output: StepOutput) -> list[Drawn]:
+    """If this raises, each plan may try again alone."""
     if output.logits is None:
         return [Drawn([]) for _ in plans]
     logits = edited = output.logits
@@ -25,22 +23,19 @@ def draw(
         edited = logits.to(torch.float32, copy=True)
 
     draws: list[Draw] = []
-    signals: list[Tensor] = []
     start = 0
-    for plan, share in zip(plans, output.split([plan.rows for plan in plans]), strict=True):
-        rows = plan.rows
+    for plan in plans:
         draws += _draws(plan, start, logits.shape[1])
         if _needs_edits(plan):
-            try:
-                for ask in {ask.output: ask for ask in plan.asks}.values():
-                    _edit(plan, ask, edited[start + ask.output])
-            except Exception as error:
-                fail(plan, error)
+            for ask in {ask.output: ask for ask in plan.asks}.values():
+                _edit(plan, ask, edited[start + ask.output])
+        start += plan.rows.outputs
+    samples = sample(logits, edited, draws, signals=any(plan.request.racing for plan in plans))
+
+    signals: list[Tensor] = []
+    for plan, share in zip(plans, output.split([plan.rows for plan in plans]), strict=True):
         if share.hidden is not None:
             signals += _signals(plan, share.hidden)
-        start += rows.outputs
-
-    samples = sample(logits, edited, draws, signals=any(plan.request.racing for plan in plans))
     values = torch.cat((samples.flatten(), *signals)).cpu()
     samples, *signals = values.split([samples.numel(), *map(len, signals)])
 

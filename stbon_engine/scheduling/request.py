@@ -3,8 +3,6 @@
 import math
 import secrets
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -17,37 +15,12 @@ from stbon_engine.runners.base import RequestCache, Rows, StepOutput
 from stbon_engine.sampling.features import HiddenSums
 from stbon_engine.scheduling.branch import LiveBranch
 from stbon_engine.scheduling.drafting import MAX_GUESSES, Drafter, Guess
+from stbon_engine.scheduling.plan import Ask, Drawn, Plan
 from stbon_engine.scheduling.reply import Reply
 from stbon_engine.strategies import Strategy
 
-
-@dataclass
-class Ask:
-    """One token to draw: the next of `branch`, supposing that it first says `guessed`."""
-
-    output: int
-    branch: LiveBranch
-    guessed: tuple[int, ...] = ()
-
-
-@dataclass
-class Plan:
-    """One request's part in a step."""
-
-    request: "Request"
-    rows: Rows[Any]
-    asks: list[Ask] = field(default_factory=list)
-
-
-@dataclass
-class Drawn:
-    """What a step gives back to one request."""
-
-    samples: list[list[float]]
-    """For each ask: its token, log-probability and self-certainty."""
-    features: list[float] | None = None
-    """For each output row, like `last_layers`."""
-    last_layers: Any = None
+_DRAFTED_FROM = 8192
+"""How much of a prompt's end is indexed for guesses, which takes time on the worker thread."""
 
 
 class Request:
@@ -75,6 +48,7 @@ class Request:
         self.sums = HiddenSums()
         self.endings: dict[int, StepOutput] = {}
         self.reply = Reply(generation, prompt)
+        self.guesses: Iterator[Guess] = iter(())
         self._next_node = len(self.prompt)
         self._drafter: Drafter | None = None
 
@@ -131,15 +105,21 @@ class Request:
         rows.paused = {b.node for b in self.candidates if not (b.ended or b in self.running)}
         return Plan(self, rows, asks)
 
-    def guesses(self) -> Iterator[Guess]:
+    def start_guessing(self) -> None:
+        """Offer guesses for the next step. They are worked out only as far as they are taken."""
         if self.racing or not self.options.draft:
-            return iter(())
+            return
         (winner,) = self.candidates
         if self._drafter is None:
             losers = {tuple(branch.tokens) for branch in self.branches if branch is not winner}
-            self._drafter = Drafter([*self.prompt.tolist(), *winner.tokens], sorted(losers))
+            self._drafter = Drafter(
+                [*self.prompt[-_DRAFTED_FROM:].tolist(), *winner.tokens], sorted(losers)
+            )
         forced = winner.matcher.forced() if winner.matcher else ()
-        return self._drafter.guesses(forced, self.limit - len(winner.tokens) - 1)
+        self.guesses = self._drafter.guesses(forced, self.limit - len(winner.tokens) - 1)
+
+    def keep_ending(self, output: StepOutput) -> None:
+        self.endings[len(self.prompt)] = output.clone()
 
     def advance(self, plan: Plan, drawn: Drawn) -> None:
         """Take a step's tokens."""

@@ -13,8 +13,9 @@ from stbon_engine.errors import CapacityError, GenerationError, STBoNError
 from stbon_engine.runners.base import MAX_ROWS, Runner, StepOutput
 from stbon_engine.runners.kv_store import KVStore, with_room
 from stbon_engine.scheduling.drawing import draw
+from stbon_engine.scheduling.plan import Drawn, Plan
 from stbon_engine.scheduling.prefix_cache import Prefix, PrefixCache
-from stbon_engine.scheduling.request import Drawn, Plan, Request
+from stbon_engine.scheduling.request import Request
 from stbon_engine.scheduling.step_cost import StepCost
 
 MAX_WAITING = 4096
@@ -47,6 +48,8 @@ class Scheduler:
         started = time.perf_counter()
         for request in [request for request in self.running if request.generation.cancelled]:
             self._remove(request)
+        for request in [request for request in list(self.waiting) if request.generation.cancelled]:
+            self.waiting.remove(request)
         self._admit()
         plans = self._plan()
         for group in [plans] if plans and self.runner.takes_trees else [[plan] for plan in plans]:
@@ -64,24 +67,25 @@ class Scheduler:
         """First come, first served. Each holds a claim on the most memory that it can need."""
         while self.waiting:
             request = self.waiting[0]
-            if not request.generation.cancelled:
-                together = [*self.running, request]
-                claimed = sum(map(self._claim, together))
-                rows = sum(len(other.candidates) for other in together)
-                if self.running and (
-                    claimed > self.budget or rows > MAX_ROWS - _LEAST_PREFILL_ROWS
-                ):
-                    return
-                request.cache = self.runner.new_cache(len(request.prompt))
-                self.running.append(request)
-            self.waiting.popleft()
+            together = [*self.running, request]
+            claimed = sum(map(self._claim, together))
+            rows = sum(len(other.candidates) for other in together)
+            if self.running and (claimed > self.budget or rows > MAX_ROWS - _LEAST_PREFILL_ROWS):
+                return
+            request.cache = self.runner.new_cache(len(request.prompt))
+            self.running.append(self.waiting.popleft())
 
     def _claim(self, request: Request) -> int:
         nodes = request.most_nodes(shares_prompt=self.runner.takes_trees)
         return with_room(nodes) * self.runner.token_bytes
 
     def _plan(self) -> list[Plan]:
-        decoding = [request for request in self.running if not request.unread]
+        decoding = [
+            request
+            for request in list(self.running)
+            if not request.unread
+            and (not self.runner.takes_trees or self._attempt(request, Request.start_guessing))
+        ]
         rows = sum(len(request.running) for request in decoding)
         room = MAX_ROWS - rows
         if self._on_cpu and any(request.generation.streamed for request in decoding):
@@ -98,7 +102,7 @@ class Scheduler:
 
         if not self.runner.takes_trees:
             return [*(request.plan_decode() for request in decoding), *plans]
-        trees = self._cost.choose([r.guesses() for r in decoding], rows, MAX_ROWS - rows)
+        trees = self._cost.choose([r.guesses for r in decoding], rows, MAX_ROWS - rows)
         return [*map(Request.plan_decode, decoding, trees), *plans]
 
     def _evict_prefixes(self) -> None:
@@ -134,20 +138,23 @@ class Scheduler:
         if plans[-1].rows.is_prompt:
             for plan, share in zip(plans, output.split([p.rows for p in plans]), strict=True):
                 if plan.rows.is_prompt and plan.rows.outputs:
-                    plan.request.endings[len(plan.request.prompt)] = share.clone()
+                    self._attempt(plan.request, Request.keep_ending, share)
         self._take(plans, output)
+        if self._on_cpu:
+            self._send_text()
 
     def _take(self, plans: list[Plan], output: StepOutput) -> None:
         try:
-            results = draw(plans, output, lambda plan, error: self._fail(plan.request, error))
+            results = draw(plans, output)
         except Exception as error:
-            for plan in plans:
-                self._fail(plan.request, error)
+            if len(plans) == 1:
+                self._fail(plans[0].request, error)
+                return
+            for plan, share in zip(plans, output.split([p.rows for p in plans]), strict=True):
+                self._take([plan], share)
             return
         for plan, drawn in zip(plans, results, strict=True):
             self._attempt(plan.request, self._advance, plan, drawn)
-        if self._on_cpu:
-            self._send_text()
 
     def _recover(self, plans: list[Plan], error: Exception, retried: bool) -> None:
         """Run each request of a failed step alone, so that only the one at fault fails."""
@@ -196,15 +203,15 @@ class Scheduler:
         self._remove(request)
         traceback.clear_frames(error.__traceback__)
         if not isinstance(error, STBoNError):
-            kind = CapacityError if is_out_of_memory(error) else GenerationError
+            kind: type[STBoNError] = GenerationError
+            if is_out_of_memory(error):
+                kind = CapacityError
+                self.prefixes.shrink_to(0)
             cause, error = error, kind(f"The request failed with {type(error).__name__}: {error}")
             error.__cause__ = cause
         request.generation.put(error)
 
     def _remove(self, request: Request) -> None:
         self.running.remove(request)
-        del (
-            request.cache,
-            request.sums,
-            request.endings,
-        )  # An error's traceback may keep the request alive.
+        # An error's traceback may keep the request alive.
+        del request.cache, request.sums, request.endings

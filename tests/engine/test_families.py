@@ -103,3 +103,20 @@ def test_half_precision_attention_keeps_its_digits(rows, group, shared_term):
     )
     exact = exact.transpose(0, 1).flatten(1)[-rows:]
     assert (ours[0] - exact).norm() / exact.norm() < 0.01
+
+
+@pytest.mark.parametrize("family", ["opt-narrow", "gemma3n"])
+def test_hidden_states_of_other_shapes_give_a_vote(family, make_engine):
+    result = make_engine(tiny_model(family)).generate("Hi", best_of=3, max_tokens=6, seed=0)
+    assert torch.tensor(result.trace.features).isfinite().all()
+    assert result.trace.winner in result.trace.votes
+
+
+def test_a_model_whose_cache_forks_wrongly_is_refused_at_load():
+    with pytest.raises(ModelLoadError, match="MiniMaxForCausalLM cannot run in branches"):
+        build(tiny_model("minimax", vocab_size=VOCABULARY), owned=False)
+
+
+def test_recurrent_layers_are_not_charged_for_keys():
+    sizes = {family: build(tiny_model(family)).token_bytes for family in ("mamba", "lfm2", "llama")}
+    assert sizes == {"mamba": 0, "lfm2": 256, "llama": 768}

@@ -21,6 +21,7 @@ from stbon_engine import (
     GenerationError,
     OptionError,
 )
+from stbon_engine.prompting import Matcher
 from stbon_engine.scheduling import scheduler
 from tests.engine.stepping import stepping
 from tests.models import tiny_model, tokenizer
@@ -234,3 +235,27 @@ next(stream)
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (run.returncode, run.stdout.splitlines()) == (0, ["refused", "running: 0"]), run.stderr
+
+
+@pytest.mark.parametrize(("method", "best_of"), [("allowed", 4), ("consume", 4), ("forced", 1)])
+def test_a_grammar_that_raises_fails_its_request_alone(make_engine, monkeypatch, method, best_of):
+    engine = make_engine()
+    expected = engine.generate("Hi", **SHORT)
+    with stepping(engine) as stepper:
+        bad = stepper.start(
+            "Hi", response_schema={"type": "string", "minLength": 99}, best_of=best_of
+        )
+        good = stepper.start("Hi", **SHORT)
+        stepper.step()
+        monkeypatch.setattr(Matcher, method, lambda *_: 1 / 0)
+    assert good.result().trace.branches == expected.trace.branches
+    with pytest.raises(GenerationError, match="division by zero"):
+        bad.result()
+
+
+def test_a_cancelled_request_gives_up_its_place_in_the_queue(make_engine):
+    with stepping(make_engine()) as stepper:
+        queue = [stepper.start("Hi", best_of=256, max_tokens=3) for _ in range(3)]
+        queue[2].cancel()
+        stepper.step()
+        assert [request.generation for request in stepper.scheduler.waiting] == [queue[1]]

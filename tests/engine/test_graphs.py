@@ -1,6 +1,7 @@
 """The CUDA path. Without a GPU, the same static step runs under Triton's interpreter."""
 
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -41,12 +42,12 @@ def two_layers(family, **changes):
 @pytest.mark.parametrize("family", FAST_FAMILIES if ON_GPU else ["gemma2"])
 def test_the_padded_step_matches_transformers(family):
     model = two_layers(family)
-    runner = graphed(model, capture())
+    runner = build(model, device=DEVICE, compile=False) if ON_GPU else graphed(model, capture())
     # The first use of a shape returns the eager step's result, so go through them all twice.
     for _ in range(2):
         check_random_trees(model, runner, steps=4, prompt_lengths=(9, 70))
-    if family in ("mixtral", "qwen3-moe") and runner.failure:
-        assert "captur" in runner.failure  # Float32 experts are routed on the host.
+    if family in ("mixtral", "qwen3-moe"):
+        assert not isinstance(runner, GraphedRunner)  # Float32 experts are routed on the host.
     else:
         assert runner.failure is None
         assert len(runner.graphs) >= 3
@@ -128,11 +129,13 @@ def faked(decoder: Decoder):
     return decoder
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
-def test_compiled_graphs_match_transformers(family, caplog):
+@pytest.mark.parametrize("family", ["llama", "gemma3"] if ON_GPU else ["llama"])
+def test_compiled_layers_match_transformers(family, caplog, monkeypatch):
+    if not ON_GPU:  # Tracing is what can go wrong here, and it needs no C++ compiler.
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     model = two_layers(family)
     runner = graphed(model, capture(), compiled=True)
-    for _ in range(2):
-        check_random_trees(model, runner)
+    if not ON_GPU:  # There is no graph to keep the compiled layers in.
+        monkeypatch.setattr(runner, "_capture", lambda step: (step(), step)[1])
+    check_random_trees(model, runner, steps=6 if ON_GPU else 1, prompt_lengths=(9,))
     assert not [record for record in caplog.records if record.name == "stbon"]

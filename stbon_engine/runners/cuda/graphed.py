@@ -1,12 +1,15 @@
 """The fast runner with each step replayed from a graph that has been checked once."""
 
 import bisect
+import itertools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stbon_engine.devices import is_out_of_memory
 from stbon_engine.runners.agreement import disagreement
@@ -16,6 +19,7 @@ from stbon_engine.runners.cuda.static_step import StaticStep
 from stbon_engine.runners.fast import FastRunner, FlatStep
 
 logger = logging.getLogger("stbon")
+_models = itertools.count()
 _BUCKETS = (1, 4, 16, 32, 64, 96, 128, 192, 256, 384, MAX_ROWS)
 
 
@@ -34,11 +38,7 @@ class GraphedRunner(FastRunner):
         self.graphs: dict[tuple[int, int], tuple[StaticStep, Step]] = {}
         self._capture = capture
         self._hidden: dict[int, Tensor] = {}
-        # The layers have one code object, so one compilation serves them all.
-        self._compiled = [
-            (layer, torch.compile(layer.forward, fullgraph=True))
-            for layer in (self.decoder.layers if compiled else ())
-        ]
+        self._compiled = _compile_layer() if compiled else None
 
     def run_layers(self, flat: FlatStep) -> tuple[Tensor, Tensor | None]:
         if self.failure:
@@ -77,7 +77,7 @@ class GraphedRunner(FastRunner):
             reason = f"{type(error).__name__}: {error}"
         if self._compiled:
             logger.warning("Layers run without torch.compile. %.300s", reason)
-            self._compiled = []
+            self._compiled = None
             return self._add_graph(shape, flat)
         logger.warning("Steps run without CUDA graphs. %.300s", reason)
         self.failure = reason
@@ -86,10 +86,25 @@ class GraphedRunner(FastRunner):
 
     @contextmanager
     def _compiled_layers(self) -> Iterator[None]:
-        for layer, forward in self._compiled:
-            layer.forward = forward
-        try:
+        if self._compiled is None:
             yield
+            return
+        for layer in self.decoder.layers:
+            layer.forward = partial(self._compiled, layer)
+        try:
+            with torch._dynamo.config.patch(recompile_limit=32):
+                yield
         finally:
-            for layer, _ in self._compiled:
+            for layer in self.decoder.layers:
                 del layer.forward
+
+
+def _compile_layer() -> Callable[..., Any]:
+    """One compilation serves all of a model's layers."""
+
+    def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return type(layer).forward(layer, *args, **kwargs)
+
+    # torch keeps its record by code name. Shared between models, it would make all sizes dynamic.
+    forward.__code__ = forward.__code__.replace(co_name=f"layer_{next(_models)}")
+    return torch.compile(forward, fullgraph=True)
