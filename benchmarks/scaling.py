@@ -30,9 +30,9 @@ def prompt_of(at: Setting, tokens: int) -> str:
     return at.text_of(tokens - at.engine.count_tokens(_QUESTION)) + _QUESTION
 
 
-def peak_mib(at: Setting, contender: Contender, prompt: str) -> float:
+def peak_mib(at: Setting, contender: Contender, prompt: str, seed: int) -> float:
     with peak_memory(at.device) as peak:
-        contender(prompt, at.max_tokens, 0)
+        contender(prompt, at.max_tokens, seed)
     return peak.bytes / 2**20
 
 
@@ -40,12 +40,14 @@ def memory(at: Setting) -> None:
     (engine, peer), prompt, rows = endless(at), prompt_of(at, 100), []
     peer.samples(2)("Hello!", 4, 0)
     for count in (10, 20):
-        ours = peak_mib(at, stbon(engine, best_of=count), prompt)
-        theirs = peak_mib(at, peer.samples(count), prompt)
-        rows.append([count, f"{ours:.0f}", f"{theirs:.0f}", f"{1 - ours / theirs:.1%}"])
+        # On a CPU, the first call also makes and keeps oneDNN's code for each number of rows.
+        ours = [peak_mib(at, stbon(engine, best_of=count), prompt, seed) for seed in (0, 1)]
+        theirs = peak_mib(at, peer.samples(count), prompt, 0)
+        cells = [f"{peak:.0f} ({1 - peak / theirs:.1%} less)" for peak in ours]
+        rows.append([count, f"{theirs:.0f}", *cells])
     measuring.print_table(
         f"{at.title}; a 100-token prompt and a {at.max_tokens}-token answer",
-        ["N", "stbon, MiB", "`generate` with N samples, MiB", "Saved"],
+        ["N", "`generate` with N samples, MiB", "stbon, first call", "stbon, next call"],
         rows,
     )
 

@@ -14,6 +14,7 @@ from stbon_engine.devices import choose_dtype
 from stbon_engine.evaluation.tasks import read_task
 from stbon_engine.loading import load_config
 from stbon_engine.options import DEFAULT_MODEL
+from stbon_engine.runners.packing import release_checkpoint
 
 _PROMPTS = [
     "A baker makes 14 trays of 12 rolls, sells 97 and packs the rest in bags of 5. How many full "
@@ -57,6 +58,7 @@ class Setting:
         model = AutoModelForCausalLM.from_pretrained(
             self.model_id, dtype=dtype, device_map=self.device
         )
+        release_checkpoint(model)  # Mapped weights could be paged out between its turns.
         return Transformers(model, self.engine.tokenizer)
 
     def floor_ms(self) -> float:

@@ -13,7 +13,7 @@ from stbon_engine.runners.kv_store import Placement
 
 _MOST_FOLDED_ROWS = 64
 _MOST_BAGGED_QUERIES = 3
-_FEWEST_UNFUSED_KEYS = 2048
+_LONG_CONTEXT = 768
 
 
 class EagerAttention:
@@ -44,12 +44,13 @@ class _RequestAttention:
         layer, key_value = self._layers[site.index], key_value.transpose(0, 1)
         layer.index_copy_(1, self._slots, key_value)
         query = query.view(rows, heads, -1, size).permute(1, 2, 0, 3)  # [heads, group, rows, size]
-        # With few rows, a CPU's fused bfloat16 kernel is several times off its floor.
+        # With few rows, a CPU's fused bfloat16 kernel is several times off its floor. oneDNN
+        # compiles and keeps code for each shape, so it pays only where the gap is widest.
         unfused = (
             layer.is_cpu
             and layer.dtype == torch.bfloat16
             and rows <= _MOST_FOLDED_ROWS
-            and heads * self._width >= _FEWEST_UNFUSED_KEYS
+            and (self._width >= _LONG_CONTEXT or rows * site.heads == heads)
         )
         if unfused and site.softcap is None:
             output = self._unfused(site, query, key_value[:heads, None], layer)

@@ -85,7 +85,7 @@ def test_whole_requests_match_transformers(family):
 def test_half_precision_attention_keeps_its_digits(rows, group, shared_term):
     """Qwen2's key biases give every score a large common term."""
     torch.manual_seed(0)
-    heads, size, length = 8, 64, 300
+    heads, size, length = 8, 64, 800
     site = Site(0, torch.zeros(1), heads * group, heads, size, size**-0.5, None, None)
     store = KVStore(KVLayout([(heads, size)], torch.bfloat16, torch.device("cpu")), length)
     query = torch.randn(length, heads * group, size).bfloat16()
