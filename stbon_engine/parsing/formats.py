@@ -48,6 +48,7 @@ class ReplyFormat:
     """The prompt has already opened the thinking block."""
     calls: CallFormat | None = None
     tool_names: frozenset[str] = frozenset()
+    parallel_calls: bool = True
     json_answer: bool = False
     trim_start: bool = False
 

@@ -77,8 +77,11 @@ class ReplyParser(ABC):
         elif not isinstance(arguments, dict):
             self._add_invalid(name, text, "The arguments are not a JSON object.")
         else:
-            self._has_called = True
-            self._calls.append(ToolCall(_new_id(), name, arguments))
+            self._accept_call(name, arguments, text)
+
+    def _accept_call(self, name: str, arguments: dict[str, Any], text: str) -> None:
+        self._has_called = True
+        self._calls.append(ToolCall(_new_id(), name, arguments))
 
     def _add_invalid(self, name: str | None, text: str, error: str) -> None:
         self._has_called = True

@@ -6,6 +6,7 @@ from typing import Any, Self
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
+from stbon_engine.parsing.arguments import checked_arguments
 from stbon_engine.parsing.formats import ReplyFormat, ThinkingFormat
 from stbon_engine.parsing.reply_parser import CUT_OFF, ReplyParser
 
@@ -48,6 +49,8 @@ class TemplateParser(ReplyParser):
     ) -> None:
         super().__init__(reply)
         self._template, self._tools, self._prefill = template, tools, prefill
+        self._schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+        self._may_call = True
         self._start(prefill)
 
     def fresh(self) -> Self:
@@ -110,3 +113,16 @@ class TemplateParser(ReplyParser):
                 function = {}
             self._add_call(function.get("name"), function.get("arguments", {}), self._call or "")
         self._call = None
+
+    def _accept_call(self, name: str, arguments: dict[str, Any], text: str) -> None:
+        """No grammar has held this call to the request, so it is checked now."""
+        if not self._may_call:
+            self._add_invalid(name, text, "Only one call is allowed: parallel_tool_calls is off.")
+            return
+        try:
+            arguments = checked_arguments(arguments, self._schemas[name])
+        except ValueError as error:
+            self._add_invalid(name, text, str(error))
+        else:
+            self._may_call = self._reply.parallel_calls
+            super()._accept_call(name, arguments, text)

@@ -82,6 +82,7 @@ class Prompter:
             starts_thinking=prompt_end.rstrip().endswith(thinking.open.rstrip()),
             calls=self._call_format(form),
             tool_names=frozenset(form.callable),
+            parallel_calls=form.parallel,
             json_answer=form.schema is not None,
             trim_start=plain_chat,
         )

@@ -15,7 +15,9 @@ from tests.prompting.families import (
     family,
     parse,
     read,
+    tool,
 )
+from tests.schemas import INTEGER, record
 
 XML_CALLS = (
     "<tool_call><function=add><parameter=a>1</parameter><parameter=b>2</parameter></function>"
@@ -139,3 +141,42 @@ def test_a_response_template_whose_calls_end_with_an_eos():
     assert (reply.text, calls_of(reply)) == ("So", CALLS[:1])
     assert [call.text for call in reply.invalid_tool_calls] == ["{oops"]
     assert len(parse(prepared, '<call=add>{"a": 1').invalid_tool_calls) == 1
+
+
+def xml_call(**arguments):
+    values = "".join(f"<parameter={name}>{text}</parameter>" for name, text in arguments.items())
+    return f"<tool_call><function=add>{values}</function></tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"a": "one", "b": 2}, "$.a: 'one' is not of type 'integer'"),
+        ({"a": 1}, "'b' is a required"),
+    ],
+)
+def test_a_response_templates_call_that_breaks_its_schema_is_invalid(arguments, cause):
+    reply = parse(family("xml").prepare(tools=TOOLS), xml_call(**arguments) + xml_call(a=1, b=2))
+    assert calls_of(reply) == CALLS[:1]
+    assert [(call.name, cause in call.error) for call in reply.invalid_tool_calls] == [
+        ("add", True)
+    ]
+
+
+def test_a_response_templates_values_are_cast_behind_a_reference():
+    schema = record(a={"$ref": "#/$defs/Point"}) | {"$defs": {"Point": record(x=INTEGER)}}
+    reply = parse(family("xml").prepare(tools=[tool("add", schema)]), xml_call(a='{"x": 1}'))
+    assert calls_of(reply) == [("add", {"a": {"x": 1}})]
+
+
+def test_a_reference_outside_the_schema_is_not_followed(tmp_path):
+    (outside := tmp_path / "schema.json").write_text("{}")
+    prepared = family("xml").prepare(tools=[tool("add", record(a={"$ref": outside.as_uri()}))])
+    (invalid,) = parse(prepared, xml_call(a=1)).invalid_tool_calls
+    assert "cannot be checked" in invalid.error
+
+
+def test_a_response_template_gives_one_call_if_parallel_calls_are_off():
+    reply = parse(family("xml").prepare(tools=TOOLS, parallel_tool_calls=False), XML_CALLS)
+    assert calls_of(reply) == CALLS[:1]
+    assert [call.name for call in reply.invalid_tool_calls] == ["say"]
