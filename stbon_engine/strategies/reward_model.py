@@ -1,14 +1,15 @@
 """A Hugging Face model that gives an answer one score."""
 
 import threading
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, Self
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from stbon_engine.errors import ContextWindowError, ModelLoadError
+from stbon_engine.prompting.messages import Turn, map_strings, read_messages
 
 _loading = threading.Lock()
 
@@ -18,6 +19,8 @@ class RewardModel:
 
     def __init__(self, model_id: str, *, device: str | None = None, **loading: Any) -> None:
         """`loading` goes to transformers' `from_pretrained`."""
+        public = {name: value for name, value in loading.items() if name != "token"}
+        self._load_again = partial(RewardModel, model_id, device=device, **public)
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         loading = {"trust_remote_code": False, "use_safetensors": True} | loading
         try:
@@ -34,52 +37,58 @@ class RewardModel:
         self._model = model.to(device).eval()
         positions = getattr(model.config, "max_position_embeddings", None)
         self._limit = min(filter(None, [self._tokenizer.model_max_length, positions]))
+        added = self._tokenizer.added_tokens_decoder.values()
+        self._control_tokens = [token.content for token in added if token.special]
         # The tokenizer keeps its truncation setting as state.
         self._lock = threading.Lock()
         self.weight_bytes: int = model.get_memory_footprint()
 
     def __call__(self, prompt: str | Sequence[Mapping[str, Any]], answer: str) -> float:
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        turns = read_messages([*turns, {"role": "assistant", "content": answer}])
+        turns = map_strings(turns, self._plain)
         with self._lock, torch.inference_mode():
-            inputs = self._chat(turns, answer) if self._is_chat else self._pair(turns, answer)
+            inputs = self._chat(turns) if self._is_chat else self._pair(turns)
             return self._model(**inputs.to(self._model.device)).logits.item()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Callable[[], "RewardModel"], tuple[()]]:
+        """As an engine, it is pickled as the way to load it, less the hub token."""
+        return self._load_again, ()
 
     @property
     def _is_chat(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
-    def _chat(self, turns: Sequence[Mapping[str, Any]], answer: str) -> Any:
-        turns = [*turns, {"role": "assistant", "content": answer}]
-        inputs = self._tokenizer.apply_chat_template(
-            [{**turn, "content": self._plain(turn.get("content") or "")} for turn in turns],
-            return_dict=True,
-            return_tensors="pt",
-        )
+    def _chat(self, turns: list[Turn]) -> Any:
+        inputs = self._tokenizer.apply_chat_template(turns, return_dict=True, return_tensors="pt")
         if (length := inputs["input_ids"].shape[1]) > self._limit:
             raise ContextWindowError(
                 f"The prompt and answer have {length} tokens; the reward model reads {self._limit}."
             )
         return inputs
 
-    def _pair(self, turns: Sequence[Mapping[str, Any]], answer: str) -> Any:
+    def _pair(self, turns: list[Turn]) -> Any:
         """An encoder reads few tokens, and is trained on pairs that are cut to fit."""
-        question = "\n\n".join(str(turn.get("content") or "") for turn in turns)
+        *question, answer = (turn["content"] for turn in turns)
         return self._tokenizer(
-            [self._plain(question)],
-            [self._plain(answer)],
+            ["\n\n".join(question)],
+            [answer],
             truncation=True,
             max_length=self._limit,
             return_tensors="pt",
         )
 
-    def _plain(self, content: Any) -> Any:
+    def _plain(self, text: str) -> str:
         """Break up control tokens, so that an answer cannot forge a turn that praises it."""
-        if isinstance(content, str):
-            for token in self._tokenizer.added_tokens_decoder.values():
-                if token.special:
-                    name = token.content
-                    content = content.replace(name, f"{name[0]} {name[1:]}")
-        return content
+        for name in self._control_tokens:
+            text = text.replace(name, f"{name[0]} {name[1:]}")
+        return text
 
 
 def load_reward_model(model_id: str) -> RewardModel:

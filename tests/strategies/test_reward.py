@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -76,3 +78,20 @@ def test_a_model_with_no_trained_score_is_refused(tmp_path):
     for model_id in (SMALL_MODEL, str(tmp_path)):
         with pytest.raises(ModelLoadError, match="reward model"):
             winner(["a", "b"], strategy="reward", reward=model_id)
+
+
+def test_a_reward_model_reads_every_prompt_that_the_engine_reads(chat_scorer):
+    folder, score = chat_scorer
+    model = RewardModel(folder)
+    parts = [{"role": "user", "content": [{"type": "text", "text": "The question"}]}]
+    assert model(parts, "Yes") == pytest.approx(score("Yes"))
+    assert model("a\ud800", "Yes") == model("a\ufffd", "Yes")
+
+
+def test_a_reward_model_is_shared_by_copies_and_pickled_without_its_token(chat_scorer):
+    folder, score = chat_scorer
+    model = RewardModel(folder, token="hf_notARealTokenAtAll")
+    assert copy.deepcopy(model) is model
+    pickled = pickle.dumps(model)
+    assert b"hf_not" not in pickled
+    assert pickle.loads(pickled)("The question", "Yes") == pytest.approx(score("Yes"))
