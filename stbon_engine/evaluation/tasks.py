@@ -4,7 +4,8 @@ import json
 import re
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from stbon_engine.evaluation.files import Row, column_name, read_rows
 
 QUESTION_COLUMNS = ("question", "prompt", "instruction", "problem", "query", "input")
 ANSWER_COLUMNS = ("answer", "reference", "expected", "target", "gold", "summary", "output", "label")
-_QUESTION_PARTS = ("context", "question", "input", "choices", "options")
+_CHOICE_COLUMNS = ("choices", "options")
+_QUESTION_PARTS = ("context", "question", "input", *_CHOICE_COLUMNS)
+_OPTION_COLUMN = re.compile(r"(?:(?:option|choice)_?)?([a-z])")
 
 
 @dataclass(frozen=True)
@@ -58,14 +61,14 @@ def read_task(
             f"{path} has no question column, only {columns}. Name one of them "
             f"{' or '.join(QUESTION_COLUMNS[:2])}, or give a template such as '{{{columns[0]}}}'."
         )
-    items = [
-        Item(
-            _fill(parts, row) if parts else _plain_prompt(row, str(question), answer),
-            _reference(row, answer) if answer else None,
-            row.where,
-        )
-        for row in rows
-    ]
+    shown = [name for name in _CHOICE_COLUMNS if name != answer and (not parts or name in wanted)]
+    option_columns = [] if parts else _option_columns([name for name in columns if name != answer])
+    items = []
+    for row in rows:
+        row = _with_choices(row, option_columns)
+        prompt = _fill(parts, row) if parts else _plain_prompt(row, str(question), answer)
+        reference = _as_letter(_reference(row, answer), row, shown) if answer else None
+        items.append(Item(prompt, reference, row.where))
     return Task(Path(path).name, items)
 
 
@@ -103,6 +106,38 @@ def _plain_prompt(row: Row, question: str, answer: str | None) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+def _option_columns(columns: Sequence[str]) -> list[str]:
+    """Columns such as A, B, C or option_a, option_b, in the order of their letters."""
+    by_letter = {found[1]: name for name in columns if (found := _OPTION_COLUMN.fullmatch(name))}
+    letters = list(takewhile(by_letter.__contains__, string.ascii_lowercase))
+    return [by_letter[letter] for letter in letters] if len(letters) > 1 else []
+
+
+def _with_choices(row: Row, option_columns: Sequence[str]) -> Row:
+    """A spreadsheet gives each option a column. A row may leave the last ones empty."""
+    count = sum(bool(_text(row, name)) for name in option_columns)
+    if not count or any(row.cells.get(name) for name in _CHOICE_COLUMNS):
+        return row
+    choices = [_required(row, name) for name in option_columns[:count]]
+    return replace(row, cells=row.cells | {"choices": choices})
+
+
+def _as_letter(reference: str, row: Row, shown: Sequence[str]) -> str:
+    """The model is shown lettered options, so it is graded on the letter of the right one."""
+    choices = next((value for name in shown if isinstance(value := row.cells.get(name), list)), [])
+    texts = [str(choice).strip().casefold() for choice in choices]
+    letters, given = string.ascii_lowercase[: len(choices)], reference.casefold()
+    if not choices or given.strip("().") in list(letters):
+        return reference
+    if given in map(str, range(len(choices) + 1)) or texts.count(given) != 1:
+        raise EvaluationError(
+            f"{row.where}: the answer {reference!r:.60} does not tell which option is right. "
+            "A position may count from 0 or from 1: give the option's letter. If these are "
+            "not options, give a template without them."
+        )
+    return letters[texts.index(given)].upper()
+
+
 def _reference(row: Row, name: str) -> str:
     text = _required(row, name)
     if row.decimal_comma and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", text):
@@ -123,7 +158,9 @@ def _required(row: Row, name: str) -> str:
 
 def _text(row: Row, name: str) -> str:
     value = row.cells.get(name)
-    if isinstance(value, list) and name in ("choices", "options"):
+    if isinstance(value, list) and name in _CHOICE_COLUMNS:
+        if len(value) > len(string.ascii_uppercase):
+            raise EvaluationError(f"{row.where}: {len(value)} options, but letters for only 26.")
         return lettered(value)
     if value is None or isinstance(value, str):
         return (value or "").strip()

@@ -116,3 +116,35 @@ def test_gpqa_moves_its_right_answer_around(monkeypatch):
     items = load_task("gpqa").items
     assert all(f"({item.reference}) right" in item.prompt for item in items)
     assert {item.reference for item in items} == set("ABCD")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "question,A,B,C,answer\nWho?,Al,Bo,,B",
+        "Question;Option B;Option A;Answer\nWho?;Bo;Al;bo",
+        '{"question": "Who?", "options": ["Al", "Bo"], "answer": "Bo"}',
+    ],
+)
+def test_options_are_shown_and_graded_by_letter_however_they_are_saved(tmp_path, text):
+    assert read(tmp_path, text) == [("Who?\n\n(A) Al\n(B) Bo", "B")]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ({"choices": ["Al", "Bo"], "answer": 1}, "option's letter"),
+        ({"choices": ["1", "2"], "answer": 1}, "option's letter"),
+        ({"choices": ["Al", "Bo"], "answer": "C"}, "option's letter"),
+        ({"choices": list(range(27)), "answer": "A"}, "27 options"),
+        ({"a": "Al", "b": "", "c": "Cy", "answer": "C"}, "'b' is missing"),
+    ],
+)
+def test_options_that_would_be_graded_wrongly_are_refused(tmp_path, cells, message):
+    with pytest.raises(EvaluationError, match=f"line 1: .*{message}"):
+        read(tmp_path, json.dumps({"question": "Who?", **cells}))
+
+
+def test_options_that_a_template_hides_leave_the_answer_as_it_is(tmp_path):
+    row = json.dumps({"question": "Sum?", "choices": [1, 2], "answer": 2})
+    assert read(tmp_path, row, template="{question}") == [("Sum?", "2")]
