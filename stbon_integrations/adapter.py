@@ -1,20 +1,16 @@
-"""What the adapters of every framework share: their fields, their engine and their batches."""
+"""What the adapters of every framework share: their fields, their engine and their reports."""
 
 import asyncio
 import threading
-import uuid
 import weakref
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
-from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
-from pydantic_core import to_jsonable_python
-from tqdm.auto import tqdm
 
 from stbon_engine import Engine, loading, shared_engine
-from stbon_engine.base import BaseEngine, Prompt
+from stbon_engine.base import BaseEngine
 from stbon_engine.errors import OptionError
 from stbon_engine.options import (
     DecodingOptions,
@@ -24,16 +20,14 @@ from stbon_engine.options import (
     parse_options,
 )
 from stbon_engine.results import Result
-
-T = TypeVar("T")
+from stbon_integrations.batching import run_together as run_together
+from stbon_integrations.describing import identity, to_json
 
 # pydantic takes a setting from the last base that has it, so each final class names these again.
 ADAPTER_CONFIG = ConfigDict(
     extra="forbid", arbitrary_types_allowed=True, hide_input_in_errors=True, allow_inf_nan=False
 )
-_MAX_IN_FLIGHT = 256
 
-_identities: dict[int, str] = {}
 _object_engines: weakref.WeakValueDictionary[str, BaseEngine] = weakref.WeakValueDictionary()
 _object_engines_lock = threading.Lock()
 
@@ -87,7 +81,7 @@ class Adapter(DecodingOptions, LoadingOptions):
             # Held, or two adapters used in turns would each unload the other's model.
             shared = self._held_engines["by id"] = shared_engine(self.model_id, self._loading)
             return shared
-        key = f"{_identity(self.model)} {_identity(self.tokenizer)} {self._loading!r}"
+        key = f"{identity(self.model)} {identity(self.tokenizer)} {self._loading!r}"
         with _object_engines_lock:
             engine = _object_engines.get(key) or Engine(
                 model=self.model, tokenizer=self.tokenizer, **dict(self._loading)
@@ -146,15 +140,15 @@ class Adapter(DecodingOptions, LoadingOptions):
         settings |= self._loading.model_dump() | dict(options)
         for name in ("engine", "model", "tokenizer"):
             if (source := getattr(self, name)) is not None:
-                settings[f"{name}_object"] = _identity(source)
+                settings[f"{name}_object"] = identity(source)
         return {
-            name: _identity(value) if callable(value) else _to_json(value)
+            name: identity(value) if callable(value) else to_json(value)
             for name, value in sorted(settings.items())
         }
 
     def _report(self, result: Result, options: Mapping[str, Any]) -> dict[str, Any]:
         """A result's metadata, as JSON."""
-        usage, trace = _to_json(result.usage), _to_json(result.trace)
+        usage, trace = to_json(result.usage), to_json(result.trace)
         usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
         if self.trace_detail == "summary" or (self.trace_detail == "auto" and options.get("tools")):
             del trace["features"], trace["branches"]
@@ -166,83 +160,8 @@ class Adapter(DecodingOptions, LoadingOptions):
         }
 
 
-def as_prompt(messages: list[dict[str, Any]], options: Mapping[str, Any]) -> Prompt:
-    """A framework wraps a string in a user turn, which `raw=True` must undo."""
-    if options.get("raw") and [message["role"] for message in messages] == ["user"]:
-        return messages[0]["content"]
-    return messages
-
-
-def tool_call_entry(call_id: str | None, name: str, arguments: Any) -> dict[str, Any]:
-    """A call as transformers' chat templates read it."""
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def tool_choice_option(choice: Any) -> Any:
-    """The engine's `tool_choice` for each of the forms that the frameworks use."""
-    if isinstance(choice, Mapping):
-        choice = choice.get("function", choice).get("name") or choice.get("type")
-    if choice is None or choice is False:
-        return "auto"
-    return "required" if choice is True or choice == "any" else choice
-
-
-async def run_together(
-    calls: Sequence[Callable[[], Awaitable[T]]],
-    *,
-    return_exceptions: bool = False,
-    progress: bool = False,
-    limit: int | None = None,
-) -> list[Any]:
-    """Run calls at once, so they share the engine's steps. A raised failure cancels the rest."""
-    outcomes: list[T | Exception | None] = [None] * len(calls)
-    waiting = enumerate(calls)
-
-    async def work() -> None:
-        for index, call in waiting:
-            try:
-                outcomes[index] = await call()
-            except Exception as error:
-                if not return_exceptions:
-                    raise
-                outcomes[index] = error
-            bar.update()
-
-    with tqdm(total=len(calls), unit="answer", disable=not progress) as bar:
-        count = min(len(calls), limit or _MAX_IN_FLIGHT)
-        workers = [asyncio.create_task(work()) for _ in range(count)]
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for worker in workers:
-                worker.cancel()
-            await asyncio.gather(*workers, return_exceptions=True)
-    return outcomes
-
-
-def run_blocking(call: Callable[[], Awaitable[T]]) -> T:
-    """Wait for an async call, even inside a running event loop. Ctrl-C cancels it."""
-    with start_blocking_portal() as portal:
-        return portal.call(call)
-
-
 @cache
 def _stated_window(model_id: str, revision: str | None, token: Any, remote_code: bool) -> int:
     options = LoadingOptions(revision=revision, token=token, trust_remote_code=remote_code)
     with loading.load_errors(model_id):
         return loading.context_window(loading.load_config(model_id, options))
-
-
-def _to_json(value: Any) -> Any:
-    return to_jsonable_python(value, inf_nan_mode="null", fallback=_identity)
-
-
-def _identity(value: object) -> str:
-    """A name that no other object ever has. Functions share names, and addresses are reused."""
-    name = f"{getattr(value, '__qualname__', type(value).__name__)}#{uuid.uuid4().hex}"
-    if id(value) not in _identities:
-        try:
-            weakref.finalize(value, _identities.pop, id(value), None)
-        except TypeError:  # Its end cannot be seen, so it never matches a cached answer.
-            return name
-    return _identities.setdefault(id(value), name)

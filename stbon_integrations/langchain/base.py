@@ -15,14 +15,8 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from stbon_engine.base import Prompt
 from stbon_engine.errors import ContextWindowError
 from stbon_engine.results import Chunk, Result
-from stbon_integrations.adapter import (
-    ADAPTER_CONFIG,
-    Adapter,
-    as_prompt,
-    run_blocking,
-    run_together,
-    tool_choice_option,
-)
+from stbon_integrations.adapter import ADAPTER_CONFIG, Adapter
+from stbon_integrations.batching import run_blocking, run_together
 from stbon_integrations.langchain.messages import (
     closing_chunks,
     text_chunks,
@@ -30,6 +24,7 @@ from stbon_integrations.langchain.messages import (
     to_message,
 )
 from stbon_integrations.langchain.structured import response_schema
+from stbon_integrations.translation import as_prompt, tool_choice_option
 
 
 class ContextWindowOverflowError(ContextWindowError, ContextOverflowError):

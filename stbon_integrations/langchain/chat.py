@@ -3,19 +3,22 @@
 import json
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from operator import itemgetter
 from typing import Any, Literal
+from uuid import UUID
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile
 from langchain_core.messages import AIMessage, BaseMessage
-from langchain_core.outputs import ChatGenerationChunk, ChatResult
+from langchain_core.outputs import ChatGenerationChunk, ChatResult, LLMResult
 from langchain_core.runnables import Runnable, RunnableParallel, RunnablePassthrough
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from stbon_engine.errors import ModelLoadError, OptionError
 from stbon_integrations.adapter import ADAPTER_CONFIG
+from stbon_integrations.batching import run_blocking, run_together
 from stbon_integrations.langchain.base import LangChainAdapter
 from stbon_integrations.langchain.structured import StructuredAnswerParser, response_schema
 
@@ -77,6 +80,35 @@ class ChatSTBoN(LangChainAdapter, BaseChatModel):
         give_up = RunnablePassthrough.assign(parsed=lambda _: None)
         return RunnableParallel(raw=model) | parse.with_fallbacks(
             [give_up], exception_key="parsing_error"
+        )
+
+    def generate(self, messages: list[list[BaseMessage]], *args: Any, **kwargs: Any) -> LLMResult:
+        """As `agenerate`. LangChain's own would answer the inputs one after another."""
+        if len(messages) <= 1:
+            return super().generate(messages, *args, **kwargs)
+        return run_blocking(partial(self.agenerate, messages, *args, **kwargs))
+
+    async def agenerate(
+        self,
+        messages: list[list[BaseMessage]],
+        *args: Any,
+        run_id: UUID | None = None,
+        **kwargs: Any,
+    ) -> LLMResult:
+        """As a batch. LangChain's own could overfill the queue, and goes on after a failure."""
+        answer = super().agenerate
+        if len(messages) <= 1:
+            return await answer(messages, *args, run_id=run_id, **kwargs)
+        results: list[LLMResult] = await run_together(
+            [
+                partial(answer, [chat], *args, run_id=None if index else run_id, **kwargs)
+                for index, chat in enumerate(messages)
+            ]
+        )
+        return LLMResult(
+            generations=[result.generations[0] for result in results],
+            llm_output={},
+            run=[run for result in results for run in result.run or ()],
         )
 
     def _resolve_model_profile(self) -> ModelProfile:

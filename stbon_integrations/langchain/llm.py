@@ -17,9 +17,11 @@ from pydantic import PrivateAttr
 
 from stbon_engine.base import Prompt
 from stbon_engine.errors import OptionError
-from stbon_integrations.adapter import ADAPTER_CONFIG, as_prompt, run_blocking, run_together
+from stbon_integrations.adapter import ADAPTER_CONFIG
+from stbon_integrations.batching import run_blocking, run_together
 from stbon_integrations.langchain.base import LangChainAdapter
 from stbon_integrations.langchain.messages import to_engine_messages
+from stbon_integrations.translation import as_prompt
 
 _RUN_ARGUMENTS = {"callbacks", "tags", "metadata", "run_name", "run_id"}
 

@@ -18,7 +18,7 @@ from langchain_core.messages.tool import invalid_tool_call, tool_call, tool_call
 
 from stbon_engine.errors import PromptError
 from stbon_engine.results import Chunk, Result
-from stbon_integrations.adapter import tool_call_entry
+from stbon_integrations.translation import tool_call_entry
 
 _CHAT_ROLES = {"human": "user", "ai": "assistant", "developer": "system"}
 

@@ -20,14 +20,10 @@ from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_ca
 from llama_index.core.llms.llm import default_completion_to_prompt
 
 from stbon_engine.base import Prompt
-from stbon_integrations.adapter import (
-    ADAPTER_CONFIG,
-    Adapter,
-    as_prompt,
-    run_blocking,
-    run_together,
-)
+from stbon_integrations.adapter import ADAPTER_CONFIG, Adapter
+from stbon_integrations.batching import run_blocking, run_together
 from stbon_integrations.llama_index.messages import Reply, to_completion, to_engine_messages
+from stbon_integrations.translation import as_prompt
 
 T = TypeVar("T")
 Request = tuple[Prompt, dict[str, Any]]
@@ -128,7 +124,8 @@ class LlamaIndexAdapter(Adapter, CustomLLM):
         return as_prompt(to_engine_messages(messages), options), options
 
     def _reply(self, options: dict[str, Any]) -> Reply:
-        return Reply(partial(self._report, options=options))
+        must_call = options.get("tool_choice", "auto") not in ("auto", "none")
+        return Reply(partial(self._report, options=options), must_call)
 
     def _answer(self, prompt: Prompt, options: dict[str, Any]) -> ChatResponse:
         return self._reply(options).whole(self.get_engine().generate(prompt, **options))

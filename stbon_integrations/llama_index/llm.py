@@ -10,10 +10,12 @@ from llama_index.core.program import function_program
 from llama_index.core.tools import BaseTool, FunctionTool
 from pydantic import Field
 
-from stbon_integrations.adapter import ADAPTER_CONFIG, tool_choice_option
+from stbon_engine.errors import GenerationError
+from stbon_integrations.adapter import ADAPTER_CONFIG
 from stbon_integrations.llama_index.base import LlamaIndexAdapter
 from stbon_integrations.llama_index.messages import tool_calls_of
 from stbon_integrations.llama_index.structured import StructuredOutput
+from stbon_integrations.translation import tool_choice_option
 
 # LlamaIndex packs prompts by tiktoken's count, and knows nothing of the chat template.
 _PACKED_SHARE = 0.75
@@ -55,10 +57,11 @@ class STBoNLLM(LlamaIndexAdapter, StructuredOutput, FunctionCallingLLM):
         self, response: ChatResponse, error_on_no_tool_call: bool = True, **kwargs: Any
     ) -> list[ToolSelection]:
         calls = tool_calls_of(response.message)
-        if error_on_no_tool_call and not calls:
-            invalid = response.message.additional_kwargs.get("invalid_tool_calls")
-            cause = f"an invalid one: {invalid[0]['error']}" if invalid else "none."
-            raise ValueError(f"Expected a tool call, but the model made {cause}")
+        if not calls and (invalid := response.message.additional_kwargs.get("invalid_tool_calls")):
+            # Told of no call, an agent would end with an empty answer.
+            raise GenerationError(f"The model made an invalid tool call. {invalid[0]['error']}")
+        if not calls and error_on_no_tool_call:
+            raise ValueError("Expected a tool call, but the model made none.")
         return [
             ToolSelection(
                 tool_id=call["id"],

@@ -16,9 +16,9 @@ from llama_index.core.base.llms.types import (
 )
 from pydantic_core import to_jsonable_python
 
-from stbon_engine.errors import PromptError
+from stbon_engine.errors import GenerationError, PromptError
 from stbon_engine.results import Chunk, Result, ToolCall
-from stbon_integrations.adapter import tool_call_entry
+from stbon_integrations.translation import tool_call_entry
 
 _ROLES = {"developer": "system", "function": "tool", "chatbot": "assistant", "model": "assistant"}
 _READABLE_BLOCKS = {"text", "thinking", "tool_call", "cache"}
@@ -75,6 +75,7 @@ class Reply:
     """One answer so far. Each streamed response holds all of it, as LlamaIndex requires."""
 
     report: Callable[[Result], dict[str, Any]]
+    must_call: bool
     text: str = ""
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
@@ -94,6 +95,11 @@ class Reply:
         return self._response(result)
 
     def _response(self, result: Result | None) -> ChatResponse:
+        if result and self.must_call and not self.calls:
+            # A streaming program would pass a blank object off as the answer.
+            raise GenerationError(
+                "The required tool call was cut off by max_tokens or the context window."
+            )
         blocks: list[ContentBlock] = []
         extras: dict[str, Any] = {}
         if self.reasoning:

@@ -131,3 +131,18 @@ class ScriptedEngine(WatchedEngine):
 def calls(*pairs):
     """Tool calls in SmolLM2's format, which a template that ignores tools gets."""
     return f"<tool_call>{json.dumps([{'name': n, 'arguments': a} for n, a in pairs])}</tool_call>"
+
+
+class GatedEngine(WatchedEngine):
+    """Starts nothing until `count` requests are waiting together."""
+
+    def __init__(self, inner, count):
+        super().__init__(inner)
+        self.count, self.waiting, self.lock = count, [], threading.Lock()
+
+    def pass_on(self, *request):
+        with self.lock:
+            self.waiting.append(request)
+            if len(self.waiting) == self.count:
+                for waiting in self.waiting:
+                    self.inner.start(*waiting)

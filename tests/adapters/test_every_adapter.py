@@ -16,7 +16,13 @@ from llama_index.core.callbacks import CallbackManager, LlamaDebugHandler
 
 from stbon_engine.errors import ContextWindowError, ModelLoadError, OptionError
 from stbon_integrations import ChatSTBoN, STBoNLLM, adapter, llama_index
-from tests.adapters.engines import WRITES_BOS, WatchedEngine, byte_tokenizer, scripted_model
+from tests.adapters.engines import (
+    WRITES_BOS,
+    GatedEngine,
+    WatchedEngine,
+    byte_tokenizer,
+    scripted_model,
+)
 from tests.models import SMALL_MODEL
 
 SMALL = {"model_id": SMALL_MODEL, "dtype": "float32"}
@@ -76,21 +82,6 @@ class LlamaIndexCalls:
 )
 def kind(request):
     return request.param
-
-
-class GatedEngine(WatchedEngine):
-    """Starts nothing until `count` requests are waiting together."""
-
-    def __init__(self, inner, count):
-        super().__init__(inner)
-        self.count, self.waiting, self.lock = count, [], threading.Lock()
-
-    def pass_on(self, *request):
-        with self.lock:
-            self.waiting.append(request)
-            if len(self.waiting) == self.count:
-                for waiting in self.waiting:
-                    self.inner.start(*waiting)
 
 
 async def until(condition):

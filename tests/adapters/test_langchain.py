@@ -1,4 +1,5 @@
 import json
+from uuid import uuid4
 
 import pytest
 from langchain.agents import create_agent
@@ -14,7 +15,7 @@ from transformers import AutoTokenizer
 
 from stbon_engine.errors import OptionError, PromptError
 from stbon_integrations import ChatSTBoN, STBoNLLM
-from tests.adapters.engines import NO_SYSTEM_ROLE, calls
+from tests.adapters.engines import NO_SYSTEM_ROLE, GatedEngine, calls
 from tests.models import SMALL_MODEL
 
 both = pytest.mark.parametrize("make", [STBoNLLM, ChatSTBoN])
@@ -141,6 +142,21 @@ def test_generate_sums_the_usage_of_its_prompts(scripted):
     counts = [g.generation_info["usage"]["prompt_tokens"] for (g,) in result.generations]
     assert counts == [engine.count_tokens("a"), engine.count_tokens("bb")]
     assert result.llm_output["token_usage"]["prompt_tokens"] == sum(counts)
+
+
+@pytest.mark.timeout(20)
+def test_generate_answers_its_chats_together_and_in_order(scripted):
+    engine, run_id = GatedEngine(scripted("Yes, no"), 3), uuid4()
+    texts = ["a", "bb", "ccc"]
+    with get_usage_metadata_callback() as usage:
+        result = ChatSTBoN(engine=engine).generate(
+            [[HumanMessage(text)] for text in texts], [","], run_id=run_id
+        )
+    counts = [engine.count_tokens(text) for text in texts]
+    answers = [(g.text, g.message.usage_metadata["input_tokens"]) for (g,) in result.generations]
+    assert answers == [("Yes", count) for count in counts]
+    assert [run.run_id == run_id for run in result.run] == [True, False, False]
+    assert [own["input_tokens"] for own in usage.usage_metadata.values()] == [sum(counts)]
 
 
 @both

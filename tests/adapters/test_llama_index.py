@@ -165,8 +165,53 @@ def test_a_tool_keeps_its_own_name_and_can_be_required(scripted):
 
 def test_a_cut_off_call_is_reported_and_not_run(scripted):
     llm = STBoNLLM(engine=scripted(MULTIPLY), max_tokens=MULTIPLY.index("2"))
-    with pytest.raises(ValueError, match="an invalid one"):
+    with pytest.raises(GenerationError, match="cut off"):
         llm.predict_and_call([FunctionTool.from_defaults(multiply)], "3*12")
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+async def test_a_cut_off_call_is_not_an_agents_empty_answer(streaming, scripted):
+    llm = STBoNLLM(engine=scripted(MULTIPLY), max_tokens=MULTIPLY.index("2"))
+    with pytest.raises(GenerationError, match="cut off"):
+        await FunctionAgent(llm=llm, tools=[multiply], streaming=streaming).run("3*12")
+
+
+def test_a_cut_off_call_is_not_a_streaming_programs_blank_object(scripted):
+    script = calls(("Person", json.loads(ADA)))
+    llm = STBoNLLM(engine=scripted(script), max_tokens=script.index("6"))
+    with pytest.raises(GenerationError, match="cut off"):
+        list(
+            FunctionCallingProgram.from_defaults(Person, prompt=WHO, llm=llm).stream_call(name="A")
+        )
+
+
+async def test_an_agent_hands_off_to_another(scripted):
+    handoff = calls(("handoff", {"to_agent": "maths", "reason": "A sum."}))
+    engine = scripted(handoff, MULTIPLY, "It is 36.")
+    llm = STBoNLLM(engine=engine)
+    agents = [
+        FunctionAgent(name="desk", description="Greets.", llm=llm),
+        FunctionAgent(name="maths", description="Multiplies.", llm=llm, tools=[multiply]),
+    ]
+    answer = await AgentWorkflow(agents, root_agent="desk").run("3*12")
+    assert (answer.current_agent_name, str(answer)) == ("maths", "It is 36.")
+    assert engine.prompts[2][-1]["content"] == "36"
+
+
+async def test_an_agent_gives_its_output_class(scripted):
+    llm = STBoNLLM(engine=scripted(MULTIPLY, "Ada is 36.", ADA))
+    answer = await FunctionAgent(llm=llm, tools=[multiply], output_cls=Person).run("Ada is 3*12.")
+    assert answer.structured_response == json.loads(ADA)
+
+
+@pytest.mark.parametrize("mode", ["context", "condense_plus_context", "condense_question"])
+def test_a_chat_engine_reads_its_documents(mode, scripted):
+    engine = scripted("Blue.")
+    index = SummaryIndex.from_documents([Document(text="The door is blue.")])
+    chat = index.as_chat_engine(chat_mode=mode, llm=STBoNLLM(engine=engine))
+    assert str(chat.chat("Which colour?")) == "Blue."
+    assert "".join(chat.stream_chat("Sure?").response_gen) == "Blue."
+    assert "The door is blue." in engine.last_prompt()
 
 
 def test_a_history_with_openai_style_calls_goes_on(scripted):
