@@ -36,18 +36,25 @@ def peak_mib(at: Setting, contender: Contender, prompt: str, seed: int) -> float
     return peak.bytes / 2**20
 
 
-def memory(at: Setting) -> None:
+def memory(at: Setting, *, run_peer: bool) -> None:
     (engine, peer), prompt, rows = endless(at), prompt_of(at, 100), []
     peer.samples(2)("Hello!", 4, 0)
     for count in (10, 20):
         # On a CPU, the first call also makes and keeps oneDNN's code for each number of rows.
         ours = [peak_mib(at, stbon(engine, best_of=count), prompt, seed) for seed in (0, 1)]
-        theirs = peak_mib(at, peer.samples(count), prompt, 0)
+        theirs = count * (99 + at.max_tokens) * engine.runner.token_bytes / 2**20
+        if run_peer:
+            theirs = peak_mib(at, peer.samples(count), prompt, 0)
         cells = [f"{peak:.0f} ({1 - peak / theirs:.1%} less)" for peak in ours]
         rows.append([count, f"{theirs:.0f}", *cells])
     measuring.print_table(
         f"{at.title}; a 100-token prompt and a {at.max_tokens}-token answer",
-        ["N", "`generate` with N samples, MiB", "stbon, first call", "stbon, next call"],
+        [
+            "N",
+            f"`generate`'s {'peak' if run_peer else 'cache alone'}, MiB",
+            "stbon, first call",
+            "stbon, next call",
+        ],
         rows,
     )
 
@@ -92,11 +99,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     setting.add_arguments(parser)
     parser.add_argument("--plot", type=Path, metavar="PNG", help="sweep, instead of comparing")
+    parser.add_argument(
+        "--no-peer", action="store_true", help="compare with the size of its cache, a lower bound"
+    )
     args = parser.parse_args()
     if args.plot:
         plot(Setting(args), args.plot)
     else:
-        memory(Setting(args))
+        memory(Setting(args), run_peer=not args.no_peer)
 
 
 if __name__ == "__main__":

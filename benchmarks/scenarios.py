@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks import measuring, setting
 from benchmarks.contenders import SAMPLING, stbon
@@ -40,8 +40,9 @@ def _step_ms(engine: Engine, prompt: str, max_tokens: int, **options: Any) -> fl
 
 
 def one_row(at: Setting) -> Lines:
-    pairs = [(at.floor_ms(), _step_ms(at.engine, prompt, 64)) for prompt in at.prompts]
-    floor, step = (statistics.median(column) for column in zip(*pairs, strict=True))
+    # A shared machine's bandwidth drifts, so each short answer has a floor of its own.
+    pairs = [(at.floor_ms(), _step_ms(at.engine, prompt, 32)) for prompt in at.prompts]
+    floor, step = sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
     yield (
         "One undrafted row",
         f"{step:.1f} ms a step, {floor / step:.0%} of the {floor:.1f} ms floor",
@@ -87,8 +88,11 @@ def generate_batch(at: Setting) -> Lines:
     config = GenerationConfig(
         max_new_tokens=at.max_tokens, eos_token_id=model.generation_config.eos_token_id, **SAMPLING
     )
+    # Left alone, it takes most of the memory. This is room for every request at once.
+    pages = sum((len(ids) + at.max_tokens) // 256 + 2 for ids in inputs)
+    room = ContinuousBatchingConfig(num_blocks=pages, max_batch_tokens=512)
     start = time.perf_counter()
-    outputs = model.generate_batch(inputs, generation_config=config).values()
+    outputs = model.generate_batch(inputs, config, room).values()
     rate = sum(len(output.generated_tokens) for output in outputs) / (time.perf_counter() - start)
     yield "transformers' `generate_batch`, one sample each", f"{rate:.0f} tokens/s"
 

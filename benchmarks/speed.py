@@ -75,6 +75,7 @@ def main() -> None:
             "In decoding",
             "Of floor",
             "First text, s",
+            "A call, s",
             "Memory, MiB",
             "Tokens",
         ],
@@ -86,6 +87,7 @@ def main() -> None:
                 cell(run.decode_ms_per_token / ours.decode_ms_per_token, "{:.2f}x"),
                 f"{floor / run.ms_per_token:.0%}",
                 f"{run.first_token / len(at.prompts):.2f}",
+                f"{run.seconds / len(at.prompts):.2f}",
                 cell(memory[name], "{:.0f}"),
                 f"{run.tokens:.0f}",
             ]

@@ -1,5 +1,6 @@
 """What differs between a CPU, a CUDA GPU and Apple's MPS."""
 
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stbon_engine.errors import OptionError
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def choose_device(name: str) -> torch.device:
@@ -41,7 +44,11 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
-    return psutil.virtual_memory().available
+    free = psutil.virtual_memory().available
+    # In a container, the machine's free memory is not ours to use.
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+        free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -84,7 +84,7 @@ class Engine(BaseEngine):
         torch.cuda.empty_cache()
         budget = options.cache_bytes or free_bytes(runner.device) // 2
         prefix_bytes = options.prefix_cache_bytes
-        return Scheduler(runner, budget, budget // 4 if prefix_bytes is None else prefix_bytes)
+        return Scheduler(runner, budget, budget // 2 if prefix_bytes is None else prefix_bytes)
 
     @property
     def context_window(self) -> int:

@@ -14,6 +14,7 @@ from stbon_engine.runners.kv_store import Placement
 _MOST_FOLDED_ROWS = 64
 _MOST_BAGGED_QUERIES = 3
 _LONG_CONTEXT = 768
+_WIDTH_GRAIN = 256
 
 
 class EagerAttention:
@@ -44,12 +45,11 @@ class _RequestAttention:
         layer, key_value = self._layers[site.index], key_value.transpose(0, 1)
         layer.index_copy_(1, self._slots, key_value)
         query = query.view(rows, heads, -1, size).permute(1, 2, 0, 3)  # [heads, group, rows, size]
-        # With few rows, a CPU's fused bfloat16 kernel is several times off its floor. oneDNN
-        # compiles and keeps code for each shape, so it pays only where the gap is widest.
+        # A CPU's fused bfloat16 kernel is twice as slow as oneDNN's products. But oneDNN compiles
+        # and keeps code for each shape, which pays only on long contexts and for a lone query.
         unfused = (
             layer.is_cpu
             and layer.dtype == torch.bfloat16
-            and rows <= _MOST_FOLDED_ROWS
             and (self._width >= _LONG_CONTEXT or rows * site.heads == heads)
         )
         if unfused and site.softcap is None:
@@ -73,22 +73,34 @@ class _RequestAttention:
         return (scores + bias).softmax(-1).to(values.dtype) @ values
 
     def _unfused(self, site: Site, query: Tensor, own_keys: Tensor, layer: Tensor) -> Tensor:
-        """oneDNN takes only whole buffers, so this covers the store's zeroed spare slots too."""
-        (heads, group, rows, size), capacity = query.shape, layer.shape[1]
+        """oneDNN takes only whole buffers, so this reads the store's zeroed spare slots too."""
+        heads, _, rows, size = query.shape
+        if rows > _MOST_FOLDED_ROWS:  # A prompt's chunk: worth a copy without the slots to come.
+            layer = layer[:, : -(-self._width // _WIDTH_GRAIN) * _WIDTH_GRAIN].contiguous()
         keys, values = layer.chunk(2)
+        bias = self._bias(site, 1, layer.shape[1], query)
         # Some models' scores share a term in the thousands, which would leave bfloat16 no digits.
         # Each query's score for itself is subtracted while the sums are still in float32.
-        own = torch.linalg.vecdot(query, own_keys).view(heads, -1, 1)
-        scores = torch.sub(self._bias(site, group, capacity, query), own, alpha=site.scale)
-        scores.baddbmm_(query.reshape(heads, -1, size), keys.mT, alpha=site.scale)
-        weights = scores.softmax(-1)
-        if group * rows > _MOST_BAGGED_QUERIES:
+        own = torch.linalg.vecdot(query, own_keys).unsqueeze(-1).contiguous()
+
+        def attend(query: Tensor, own: Tensor, bias: Tensor) -> Tensor:
+            scores = torch.sub(bias, own, alpha=site.scale).view(heads, -1, bias.shape[1])
+            scores.baddbmm_(query.reshape(heads, -1, size), keys.mT, alpha=site.scale)
+            return self._weighted_sum(scores.softmax(-1), values).view(query.shape)
+
+        if rows <= _MOST_FOLDED_ROWS:
+            return attend(query, own, bias)
+        blocks = [part.split(_MOST_FOLDED_ROWS, dim=-2) for part in (query, own, bias)]
+        return torch.cat(list(map(attend, *blocks)), dim=2)
+
+    def _weighted_sum(self, weights: Tensor, values: Tensor) -> Tensor:
+        if weights.shape[1] > _MOST_BAGGED_QUERIES:
             return torch.bmm(weights, values)
         # A weighted sum of rows is an embedding bag, whose kernel runs at memory speed.
         if weights.shape not in self._bags:
             self._bags[weights.shape] = _bags(*weights.shape)
         slots, starts = self._bags[weights.shape]
-        table = values.view(-1, size)
+        table = values.flatten(0, 1)
         return torch.embedding_bag(table, slots, starts, per_sample_weights=weights.view(-1))[0]
 
     def _bias(self, site: Site, repeats: int, width: int, like: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ def test_whole_requests_match_transformers(family):
 
 
 @pytest.mark.parametrize("shared_term", [0, 60])
-@pytest.mark.parametrize(("rows", "group"), [(1, 1), (1, 3), (5, 2)])
+@pytest.mark.parametrize(("rows", "group"), [(1, 1), (1, 3), (5, 2), (130, 1), (129, 3)])
 def test_half_precision_attention_keeps_its_digits(rows, group, shared_term):
     """Qwen2's key biases give every score a large common term."""
     torch.manual_seed(0)

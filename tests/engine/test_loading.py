@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from stbon_engine import Engine, LoadingOptions, ModelLoadError, OptionError, shared_engine
+from stbon_engine import Engine, LoadingOptions, ModelLoadError, OptionError, devices, shared_engine
 from stbon_engine.devices import choose_dtype
 from stbon_engine.memory import can_measure, peak_memory
 from stbon_engine.runners import fusion
@@ -169,3 +169,11 @@ def test_peak_memory_sees_a_passing_allocation():
     with peak_memory(torch.device("cpu")) as peak:
         torch.ones(5_000_000)
     assert peak.bytes == pytest.approx(20e6, rel=0.1)
+
+
+def test_a_containers_memory_limit_bounds_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "_CONTAINER_LIMIT", limit := tmp_path / "memory.max")
+    limit.write_text(f"{psutil.Process().memory_info().rss + 10**8}\n")
+    assert devices.free_bytes(torch.device("cpu")) == pytest.approx(10**8, rel=0.2)
+    limit.write_text("max\n")
+    assert devices.free_bytes(torch.device("cpu")) > 2 * 10**8
