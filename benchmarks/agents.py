@@ -22,7 +22,7 @@ from llama_index.core.agent.workflow import AgentOutput, FunctionAgent
 
 from stbon_engine.options import DEFAULT_MODEL
 from stbon_integrations import ChatSTBoN
-from stbon_integrations.adapter import run_together
+from stbon_integrations.batching import run_together
 from stbon_integrations.llama_index import STBoNLLM
 
 MAX_TURNS = 6

@@ -1,26 +1,31 @@
-"""Every error that the engine raises on purpose."""
+"""Every error that the engine raises on purpose.
+
+LlamaIndex's refine loop answers a ValueError by dropping its text, so an error that can come up in
+the middle of a query is not one.
+"""
 
 
 class STBoNError(Exception):
     """The base of this package's errors."""
 
 
-class OptionError(STBoNError, ValueError):
-    """An option has an unknown name or a bad value."""
+class OptionError(STBoNError):
+    """An option cannot be used."""
+
+
+class InvalidOptionError(OptionError, ValueError):
+    """An option has an unknown name or a bad value. It is refused where it is given."""
 
 
 class PromptError(STBoNError):
-    """The prompt cannot be turned into tokens.
-
-    It is no ValueError, because LlamaIndex's refine loop answers one by dropping the text.
-    """
+    """The prompt cannot be turned into tokens."""
 
 
 class ContextWindowError(PromptError):
     """The prompt leaves no room for an answer in the model's context window."""
 
 
-class SchemaError(STBoNError, ValueError):
+class SchemaError(STBoNError):
     """A tool or response schema is malformed, too large or uses an unsupported keyword."""
 
 

@@ -14,7 +14,7 @@ from pydantic import (
     ValidationError,
 )
 
-from stbon_engine.errors import OptionError
+from stbon_engine.errors import InvalidOptionError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MAX_BEST_OF = 256
@@ -128,7 +128,7 @@ def parse_options(kind: type[Options], *layers: Mapping[str, Any]) -> Options:
         raise option_error(error) from None
 
 
-def option_error(error: ValidationError) -> OptionError:
+def option_error(error: ValidationError) -> InvalidOptionError:
     """Name each bad option with its value and its rule."""
     problems = []
     for problem in error.errors():
@@ -139,4 +139,4 @@ def option_error(error: ValidationError) -> OptionError:
             problems.append(f"{name}={value!r:.60}: {problem['msg']}")
         else:
             problems.append(f"{name}: {problem['msg']}")
-    return OptionError("; ".join(problems))
+    return InvalidOptionError("; ".join(problems))

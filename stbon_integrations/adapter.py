@@ -20,7 +20,6 @@ from stbon_engine.options import (
     parse_options,
 )
 from stbon_engine.results import Result
-from stbon_integrations.batching import run_together as run_together
 from stbon_integrations.describing import identity, to_json
 
 # pydantic takes a setting from the last base that has it, so each final class names these again.

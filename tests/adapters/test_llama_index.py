@@ -2,7 +2,13 @@ import json
 import re
 
 import pytest
-from llama_index.core import Document, PromptTemplate, Settings, SummaryIndex
+from llama_index.core import (
+    Document,
+    PromptTemplate,
+    Settings,
+    SummaryIndex,
+    get_response_synthesizer,
+)
 from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent, ReActAgent
 from llama_index.core.base.llms.types import ImageBlock, ThinkingBlock
 from llama_index.core.callbacks import CallbackManager, TokenCountingHandler
@@ -14,7 +20,7 @@ from llama_index.core.tools import FunctionTool
 from pydantic import BaseModel
 from transformers import AutoTokenizer
 
-from stbon_engine import Engine
+from stbon_engine import Engine, OptionError
 from stbon_engine.errors import ContextWindowError, GenerationError, PromptError
 from stbon_integrations import adapter
 from stbon_integrations.llama_index import STBoNLLM
@@ -302,3 +308,10 @@ def test_the_same_text_fits_when_packed_with_the_models_tokenizer(small_window_e
     Settings.tokenizer = STBoNLLM(engine=engine).encode
     query(engine, TABLE, "tree_summarize")
     assert markers_read(engine) >= set(range(150))
+
+
+@pytest.mark.parametrize("options", [{"strategy": "reward"}, {"device": "no-such-device"}])
+def test_a_query_does_not_swallow_an_unusable_option(options, tiny_folder):
+    llm = STBoNLLM(model_id=tiny_folder, **options)
+    with pytest.raises(OptionError):
+        get_response_synthesizer(llm=llm).get_response("Why?", ["Because."])
