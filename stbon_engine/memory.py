@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,6 +35,9 @@ def peak_memory(device: torch.device) -> Iterator[Peak]:
     if not can_measure(device):
         raise NotImplementedError("Peak memory can be measured only on CUDA, and on Linux's CPU.")
     peak = Peak()
+    # An engine frees a request's cache just after it hands over the result. Counted as held at
+    # the start, that cache would hide as much of the peak.
+    time.sleep(0.2)
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

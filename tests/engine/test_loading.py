@@ -177,3 +177,13 @@ def test_a_containers_memory_limit_bounds_the_cache(tmp_path, monkeypatch):
     assert devices.free_bytes(torch.device("cpu")) == pytest.approx(10**8, rel=0.2)
     limit.write_text("max\n")
     assert devices.free_bytes(torch.device("cpu")) > 2 * 10**8
+
+
+@pytest.mark.skipif(not can_measure(torch.device("cpu")), reason="needs Linux and glibc")
+def test_one_calls_cache_does_not_hide_the_next_calls_peak(make_engine):
+    wide = {"head_dim": 256, "num_key_value_heads": 4}
+    engine = make_engine(tiny_model(**wide), prefix_cache_bytes=0)
+    engine.generate(" a" * 2000, raw=True, best_of=1, max_tokens=1)
+    with peak_memory(engine.device) as peak:
+        engine.generate(" a" * 1000, raw=True, best_of=1, max_tokens=1)
+    assert peak.bytes > 1000 * engine.runner.token_bytes
