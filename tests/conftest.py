@@ -1,3 +1,4 @@
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -38,3 +39,9 @@ def make_engine():
         yield lambda model=None, **options: stack.enter_context(
             Engine(model=model or tiny_model(), tokenizer=tokenizer(), **options)
         )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_interrupts():
+    """A shell starts background jobs with Ctrl-C ignored, and some tests press it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
