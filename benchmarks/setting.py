@@ -13,6 +13,7 @@ from stbon_engine import Engine, LoadingOptions
 from stbon_engine.devices import choose_dtype
 from stbon_engine.evaluation.tasks import read_task
 from stbon_engine.loading import load_config
+from stbon_engine.memory import share_one_heap
 from stbon_engine.options import DEFAULT_MODEL
 from stbon_engine.runners.packing import release_checkpoint
 
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 class Setting:
     def __init__(self, args: argparse.Namespace) -> None:
+        share_one_heap()
         self.model_id: str = args.model
         self.max_tokens: int = args.max_tokens
         self.texts = _PROMPTS

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _STATUS = Path("/proc/self/status")
 
 
@@ -24,6 +24,16 @@ def can_measure(device: torch.device) -> bool:
     if device.type == "cpu":
         return _STATUS.exists() and hasattr(ctypes.CDLL(None), "malloc_trim")
     return device.type == "cuda"
+
+
+def share_one_heap() -> None:
+    """Call it before loading an engine, for exact peaks on a CPU.
+
+    glibc gives each new thread a heap of its own, whose free end stays resident. Up to 64 MiB of
+    a peak can hide there.
+    """
+    if can_measure(torch.device("cpu")):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 @contextmanager

@@ -24,7 +24,9 @@ _SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible"
 
 
 def json_rule(schema: Schema) -> str:
-    return "%json " + json.dumps(narrowed(schema) | {"x-guidance": _SPACING})
+    # Many models write non-ASCII text as \u escapes. By default only control characters may be.
+    style = {**_SPACING, "json_allow_general_unicode_escapes": True}
+    return "%json " + json.dumps(narrowed(schema) | {"x-guidance": style})
 
 
 class GrammarWriter:

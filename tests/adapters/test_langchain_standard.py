@@ -54,7 +54,7 @@ class Integration(integration_tests.ChatModelIntegrationTests):
 class TestLargeModel(Integration):
     @property
     def chat_model_params(self):
-        return {"model_id": LARGE_MODEL, "max_tokens": 128, "seed": 0}
+        return {"model_id": LARGE_MODEL, "max_tokens": 256, "seed": 0}
 
 
 class TestSmallModel(Integration):

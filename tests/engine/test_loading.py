@@ -167,8 +167,8 @@ def test_the_weights_are_held_once(dtype):
 @pytest.mark.skipif(not can_measure(torch.device("cpu")), reason="needs Linux and glibc")
 def test_peak_memory_sees_a_passing_allocation():
     with peak_memory(torch.device("cpu")) as peak:
-        torch.ones(5_000_000)
-    assert peak.bytes == pytest.approx(20e6, rel=0.1)
+        torch.ones(25_000_000)
+    assert peak.bytes == pytest.approx(100e6, rel=0.1)
 
 
 def test_a_containers_memory_limit_bounds_the_cache(tmp_path, monkeypatch):
@@ -181,9 +181,9 @@ def test_a_containers_memory_limit_bounds_the_cache(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not can_measure(torch.device("cpu")), reason="needs Linux and glibc")
 def test_one_calls_cache_does_not_hide_the_next_calls_peak(make_engine):
-    wide = {"head_dim": 256, "num_key_value_heads": 4}
+    wide = {"head_dim": 2048, "num_key_value_heads": 4}
     engine = make_engine(tiny_model(**wide), prefix_cache_bytes=0)
-    engine.generate(" a" * 2000, raw=True, best_of=1, max_tokens=1)
+    engine.generate(" a" * 600, raw=True, best_of=1, max_tokens=1)
     with peak_memory(engine.device) as peak:
-        engine.generate(" a" * 1000, raw=True, best_of=1, max_tokens=1)
-    assert peak.bytes > 1000 * engine.runner.token_bytes
+        engine.generate(" a" * 500, raw=True, best_of=1, max_tokens=1)
+    assert peak.bytes > 500 * engine.runner.token_bytes - 2**26

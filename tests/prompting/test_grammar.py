@@ -9,6 +9,7 @@ import pytest
 from stbon_engine.errors import GenerationError, OptionError, SchemaError
 from stbon_engine.options import RequestOptions
 from stbon_engine.prompting import Prompter
+from tests import models
 from tests.prompting.families import (
     TOOLS,
     WRITTEN_CALLS,
@@ -255,3 +256,16 @@ def test_a_schema_that_is_only_a_reference_to_itself_is_refused():
 def test_bad_tools_are_refused_with_their_cause(options, error, cause):
     with pytest.raises(error, match=cause):
         family("smollm2").prepare(**options)
+
+
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+def test_non_ascii_text_may_be_escaped_or_not(ensure_ascii):
+    prompter = Prompter(
+        models.tokenizer(), context_window=999, eos_ids=frozenset({2}), vocab_size=49152
+    )
+    matcher = prompter.prepare("Hi", RequestOptions(response_schema=record(name=STRING))).matcher
+    matcher = matcher.copy()
+    for token in prompter.encode(json.dumps({"name": "こんにちは 😀"}, ensure_ascii=ensure_ascii)):
+        assert matcher.accepts(token)
+        matcher.consume(token)
+    assert matcher.finished

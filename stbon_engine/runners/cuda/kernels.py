@@ -72,7 +72,6 @@ def attend(
         GROUP=group,
         QUERIES=queries,
         KEYS=64 if block * query.itemsize <= 256 else 32,
-        num_stages=2,
         **sizes,
     )
     _merge[rows, heads](parts, weights, table, output, SLICES=slices, **sizes)
@@ -153,7 +152,8 @@ def _attend_slice(
     peak = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, BLOCK], tl.float32)
-    for start in range(piece * KEYS, width, slices * KEYS):
+    start = piece * KEYS
+    while start < width:  # Triton 3.6's interpreter cannot run a `range` of loaded values.
         slots = start + tl.arange(0, KEYS)
         cells = slots[:, None] * SIZE + dims[None, :]
         written = (slots < width)[:, None] & (dims < SIZE)[None, :]
@@ -169,6 +169,7 @@ def _attend_slice(
         total = total * fade + tl.sum(odds, 1)
         mixed = mixed * fade[:, None] + tl.dot(odds.to(value.dtype), value, input_precision="ieee")
         peak = new_peak
+        start += slices * KEYS
 
     part = ((first + row) * kv_heads * GROUP + head) * slices + piece
     total = tl.maximum(total, 1e-30)
