@@ -56,6 +56,14 @@ class TestLargeModel(Integration):
     def chat_model_params(self):
         return {"model_id": LARGE_MODEL, "max_tokens": 256, "seed": 0}
 
+    @pytest.mark.xfail(
+        reason="The call is valid, but the model writes Japanese as \\u escapes and misremembers "
+        "the code points: こんにちは came out as っうてくみ.",
+        strict=False,
+    )
+    def test_unicode_tool_call_integration(self, model):
+        super().test_unicode_tool_call_integration(model)
+
 
 class TestSmallModel(Integration):
     BEYOND_ITS_ABILITY = (
