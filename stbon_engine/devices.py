@@ -1,5 +1,7 @@
 """What differs between a CPU, a CUDA GPU and Apple's MPS."""
 
+import math
+import mmap
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +59,20 @@ def is_out_of_memory(error: BaseException) -> bool:
         isinstance(error, RuntimeError)
         and any(words in str(error) for words in ("can't allocate memory", "out of memory"))
     )
+
+
+def returnable_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros whose memory goes back when they are freed.
+
+    On a CPU, malloc would keep the pages, and a cache that grows would leave a trail of them.
+    """
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    try:
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(error.strerror) from error
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def upload(array: NDArray[Any], device: torch.device, into: Tensor | None = None) -> Tensor:

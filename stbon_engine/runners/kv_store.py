@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stbon_engine.devices import upload
+from stbon_engine.devices import returnable_zeros, upload
 from stbon_engine.runners.base import ROOT, RequestCache, Rows
 
 Mask = NDArray[np.bool_]
@@ -117,8 +117,8 @@ class KVStore(RequestCache):
         taken = slice(count) if in_order else upload(slots, layout.device)
         # One layer at a time, so that the old and the new cache are never both whole.
         for index, (heads, size) in enumerate(layout.shapes):
-            layer = torch.empty(2 * heads, capacity, size, dtype=layout.dtype, device=layout.device)
-            layer[:, count:] = 0  # Attention may read a spare slot, with a weight of zero.
+            # Attention may read a spare slot, with a weight of zero, so none may hold a NaN.
+            layer = returnable_zeros((2 * heads, capacity, size), layout.dtype, layout.device)
             if count:
                 layer[:, :count] = source.layers[index][:, taken]
             self.layers[index : index + 1] = [layer]

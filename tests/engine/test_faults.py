@@ -21,6 +21,7 @@ from stbon_engine import (
     GenerationError,
     OptionError,
 )
+from stbon_engine.devices import returnable_zeros
 from stbon_engine.prompting import Matcher
 from stbon_engine.scheduling import scheduler
 from tests.engine.stepping import stepping
@@ -77,14 +78,10 @@ def test_non_finite_logits_fail_their_request_alone(make_engine, runner):
 
 
 def fail_large_allocations(monkeypatch, most_slots):
-    empty = torch.empty
+    def limited(shape, *settings):
+        return returnable_zeros((2**58,) if shape[1] > most_slots else shape, *settings)
 
-    def limited(*size, **settings):
-        if len(size) == 3 and size[1] > most_slots:
-            return empty(2**60, dtype=torch.uint8)
-        return empty(*size, **settings)
-
-    monkeypatch.setattr(torch, "empty", limited)
+    monkeypatch.setattr("stbon_engine.runners.kv_store.returnable_zeros", limited)
 
 
 def test_running_out_of_memory_fails_only_the_large_request(make_engine, monkeypatch):
