@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCrite
 
 from benchmarks.measuring import Contender, Run, clock, timed
 from stbon_engine import DecodingOptions, Engine
-from stbon_engine.loading import eos_ids
+from stbon_engine.model.loading import eos_ids
 from stbon_engine.sampling.features import chain_of_embedding
 from stbon_engine.strategies.st_bon import distances
 

@@ -21,7 +21,7 @@ from stbon_engine import Engine
 from stbon_engine.memory import peak_memory
 from stbon_engine.runners.agreement import disagreement
 from stbon_engine.runners.base import Rows
-from stbon_engine.scheduling.drafting import MAX_GUESSES
+from stbon_engine.speculative.ngram import MAX_DRAFT_TOKENS
 
 _FIELDS = (
     "vocab_size",
@@ -61,7 +61,7 @@ def random_prompt(length: int, seed: int) -> str:
 def check_and_time_steps(engine: Engine, model: Any, length: int, repeats: int) -> str:
     """Compare a replayed step with plain transformers, and time steps with and without a draft."""
     runner, device = engine.runner, engine.device
-    tokens = engine.encode(random_prompt(length + MAX_GUESSES + 1, seed=0))
+    tokens = engine.encode(random_prompt(length + MAX_DRAFT_TOKENS + 1, seed=0))
     expected = model(torch.tensor([tokens], device=device)).logits[0, length:]
     cache = runner.new_cache(length)
     trunk = range(length), range(-1, length - 1)
@@ -74,7 +74,7 @@ def check_and_time_steps(engine: Engine, model: Any, length: int, repeats: int) 
         return runner.step([Rows(cache, length, tokens[length:end], *chain, count)]).logits
 
     costs = []
-    for count in (1, MAX_GUESSES + 1):
+    for count in (1, MAX_DRAFT_TOKENS + 1):
         step(count)  # A shape's first step is eager.
         logits = step(count)
         if problem := disagreement(logits, expected[:count]):
@@ -86,7 +86,7 @@ def check_and_time_steps(engine: Engine, model: Any, length: int, repeats: int) 
     error = (logits - expected).float().norm() / expected.float().norm()
     return (
         f"logits within {error:.1%} of transformers'; a step takes {costs[0]:.2f} ms, "
-        f"and {costs[1]:.2f} ms with {MAX_GUESSES} drafted tokens"
+        f"and {costs[1]:.2f} ms with {MAX_DRAFT_TOKENS} drafted tokens"
     )
 
 

@@ -12,10 +12,10 @@ from benchmarks.contenders import Transformers
 from stbon_engine import Engine, LoadingOptions
 from stbon_engine.devices import choose_dtype
 from stbon_engine.evaluation.tasks import read_task
-from stbon_engine.loading import load_config
 from stbon_engine.memory import share_one_heap
+from stbon_engine.model.loading import load_config
+from stbon_engine.model.packing import release_checkpoint
 from stbon_engine.options import DEFAULT_MODEL
-from stbon_engine.runners.packing import release_checkpoint
 
 _PROMPTS = [
     "A baker makes 14 trays of 12 rolls, sells 97 and packs the rest in bags of 5. How many full "

@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks import measuring
 from benchmarks.soak_calls import Call, Caller, plan, solo_cases
 from stbon_engine import Engine
-from stbon_engine.generation import Generation
+from stbon_engine.stream import OutputStream
 
 CALLERS = 64
 PREFIX_CACHE_BYTES = 2**26
@@ -84,7 +84,7 @@ def requests_held() -> int:
     """Those still running or referenced, a few steps after the last caller has left."""
     time.sleep(2)
     gc.collect()
-    return sum(type(thing) is Generation for thing in gc.get_objects())
+    return sum(type(thing) is OutputStream for thing in gc.get_objects())
 
 
 def main() -> int:

@@ -8,9 +8,9 @@ from typing import Any, Literal, Self, overload
 
 from tqdm.auto import tqdm
 
-from stbon_engine.generation import Generation
 from stbon_engine.options import RequestOptions, parse_options
 from stbon_engine.results import Chunk, Result
+from stbon_engine.stream import OutputStream
 
 Message = Mapping[str, Any]
 """A chat turn in transformers' format: role, content, and tool_calls or tool_call_id."""
@@ -36,31 +36,31 @@ class BaseEngine(ABC):
         """The length of a prompt as the model would read it, template and tools included."""
 
     @abstractmethod
-    def start(self, generation: Generation, prompt: Prompt, options: RequestOptions) -> None:
-        """Queue a request that writes to `generation`, or raise if it is refused."""
+    def start(self, output: OutputStream, prompt: Prompt, options: RequestOptions) -> None:
+        """Queue a request that writes to `output`, or raise if it is refused."""
 
     @abstractmethod
     def close(self) -> None:
         """Fail the requests that are running and free the weights."""
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
-        return self._submit(Generation(streamed=False), prompt, options).result()
+        return self._submit(OutputStream(streamed=False), prompt, options).result()
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Chunk, None, None]:
         """Yield the answer as it is written. Closing the stream cancels the request."""
-        yield from self._submit(Generation(streamed=True), prompt, options)
+        yield from self._submit(OutputStream(streamed=True), prompt, options)
 
     async def agenerate(self, prompt: Prompt, **options: Any) -> Result:
-        generation = await self._asubmit(Generation(streamed=False), prompt, options)
-        return await generation.aresult()
+        output = await self._asubmit(OutputStream(streamed=False), prompt, options)
+        return await output.aresult()
 
     async def astream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Chunk, None]:
-        generation = await self._asubmit(Generation(streamed=True), prompt, options)
+        output = await self._asubmit(OutputStream(streamed=True), prompt, options)
         try:
-            async for chunk in generation:
+            async for chunk in output:
                 yield chunk
         finally:
-            generation.cancel()
+            output.cancel()
 
     @overload
     def batch(
@@ -94,20 +94,20 @@ class BaseEngine(ABC):
         if isinstance(prompts, str):
             raise TypeError("batch takes a list of prompts, not one string.")
         parsed = parse_options(RequestOptions, options)
-        started: list[Generation] = []
+        started: list[OutputStream] = []
         results: list[Result | Exception] = []
         with ExitStack() as cleanup:
             for index in tqdm(range(len(prompts)), unit="answer", disable=not progress):
                 # A long batch feeds the queue as it drains, so it never fills it.
                 for prompt in prompts[len(started) : index + _BATCH_LOOKAHEAD]:
-                    started.append(generation := Generation(streamed=False))
-                    cleanup.callback(generation.cancel)
+                    started.append(output := OutputStream(streamed=False))
+                    cleanup.callback(output.cancel)
                     try:
-                        self.start(generation, prompt, parsed)
+                        self.start(output, prompt, parsed)
                     except Exception as error:
                         if not return_exceptions:
                             raise
-                        generation.put(error)
+                        output.put(error)
                 try:
                     results.append(started[index].result())
                 except Exception as error:
@@ -123,17 +123,17 @@ class BaseEngine(ABC):
         self.close()
 
     def _submit(
-        self, generation: Generation, prompt: Prompt, options: Mapping[str, Any]
-    ) -> Generation:
-        self.start(generation, prompt, parse_options(RequestOptions, options))
-        return generation
+        self, output: OutputStream, prompt: Prompt, options: Mapping[str, Any]
+    ) -> OutputStream:
+        self.start(output, prompt, parse_options(RequestOptions, options))
+        return output
 
     async def _asubmit(
-        self, generation: Generation, prompt: Prompt, options: Mapping[str, Any]
-    ) -> Generation:
+        self, output: OutputStream, prompt: Prompt, options: Mapping[str, Any]
+    ) -> OutputStream:
         # Tokenizing a long prompt or compiling a schema would block the event loop.
         try:
-            return await asyncio.to_thread(self._submit, generation, prompt, options)
+            return await asyncio.to_thread(self._submit, output, prompt, options)
         except asyncio.CancelledError:
-            generation.cancel()
+            output.cancel()
             raise

@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from stbon_engine import loading
 from stbon_engine.base import BaseEngine, Prompt
 from stbon_engine.devices import free_bytes
 from stbon_engine.errors import OptionError
-from stbon_engine.generation import Generation
+from stbon_engine.model import loading
+from stbon_engine.model.packing import weight_bytes
 from stbon_engine.options import LoadingOptions, RequestOptions, parse_options
 from stbon_engine.prompting import PreparedPrompt, Prompter
 from stbon_engine.results import Chunk
 from stbon_engine.runners.base import Runner
-from stbon_engine.runners.packing import weight_bytes
 from stbon_engine.runners.selection import choose_runner
-from stbon_engine.scheduling.request import Request
-from stbon_engine.scheduling.scheduler import Scheduler
-from stbon_engine.scheduling.worker import Worker
+from stbon_engine.scheduler.request import Request
+from stbon_engine.scheduler.scheduler import Scheduler
 from stbon_engine.strategies import Question, Strategy, make_strategy
+from stbon_engine.stream import OutputStream
+from stbon_engine.worker import Worker
 
 
 class Engine(BaseEngine):
@@ -114,7 +114,7 @@ class Engine(BaseEngine):
 
     def start(
         self,
-        generation: Generation,
+        stream: OutputStream,
         prompt: Prompt,
         options: RequestOptions,
         strategy: Strategy | None = None,
@@ -127,7 +127,7 @@ class Engine(BaseEngine):
         elif strategy is None:
             strategy = make_strategy(options, _question(prompt, prepared))
         self._worker.submit(
-            Request(generation, prepared, options, strategy, self._eos_ids, self._context_window)
+            Request(stream, prepared, options, strategy, self._eos_ids, self._context_window)
         )
 
     def close(self) -> None:

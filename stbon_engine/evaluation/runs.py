@@ -15,9 +15,9 @@ from stbon_engine.evaluation.errors import EvaluationError
 from stbon_engine.evaluation.recording import Recorder, Sample
 from stbon_engine.evaluation.store import Store, digest
 from stbon_engine.evaluation.tasks import Item
-from stbon_engine.generation import Generation
 from stbon_engine.options import LoadingOptions, RequestOptions
 from stbon_engine.results import Chunk
+from stbon_engine.stream import OutputStream
 
 if TYPE_CHECKING:
     from stbon_engine import Engine
@@ -56,7 +56,7 @@ def sampling_of(options: RequestOptions) -> dict[str, Any]:
     return changed | options.model_dump(include=_SAMPLING_OPTIONS)
 
 
-class _Watched(Generation):
+class _Watched(OutputStream):
     """Puts itself on a queue when it ends."""
 
     def __init__(self, ended: "SimpleQueue[_Watched]") -> None:
@@ -161,11 +161,11 @@ def _run(
                 item, missing = waiting.pop()
                 options = seeded(missing[0].options, item)
                 recorder = Recorder(options) if missing[0].is_recording else None
-                running[generation := _Watched(ended)] = item, missing, recorder
-                engine.start(generation, item.prompt, options, strategy=recorder)
-            generation = ended.get()
-            item, (job, *missing), recorder = running.pop(generation)
-            result = generation.result()
+                running[output := _Watched(ended)] = item, missing, recorder
+                engine.start(output, item.prompt, options, strategy=recorder)
+            output = ended.get()
+            item, (job, *missing), recorder = running.pop(output)
+            result = output.result()
             if recorder:
                 read = engine.question(item.prompt, job.options).read
                 saved: Any = [vars(sample) for sample in recorder.samples(read)]
@@ -177,8 +177,8 @@ def _run(
     except PromptError as error:
         raise EvaluationError(f"{item.where}: {error}") from error
     finally:
-        for generation in running:
-            generation.cancel()
+        for output in running:
+            output.cancel()
 
 
 def seeded(options: RequestOptions, item: Item) -> RequestOptions:

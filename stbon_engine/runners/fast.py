@@ -9,11 +9,11 @@ import numpy as np
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from stbon_engine.attention.eager import EagerAttention
+from stbon_engine.cache.kv_store import KVLayout, KVStore, Placement
 from stbon_engine.devices import upload
+from stbon_engine.model.decoder import Decoder
 from stbon_engine.runners.base import Rows, Runner, StepOutput
-from stbon_engine.runners.decoder import Decoder
-from stbon_engine.runners.eager_attention import EagerAttention
-from stbon_engine.runners.kv_store import KVLayout, KVStore, Placement
 
 # cuDNN's attention compiles again for each new length.
 _without_cudnn = functools.partial(
@@ -38,7 +38,7 @@ class FastRunner(Runner[KVStore]):
 
     def __init__(self, decoder: Decoder, vocab_size: int) -> None:
         self.decoder, self.device, self.vocab_size = decoder, decoder.device, vocab_size
-        shapes = [(site.kv_heads, site.head_size) for site in decoder.sites]
+        shapes = [(spec.kv_heads, spec.head_size) for spec in decoder.specs]
         self._layout = KVLayout(shapes, decoder.dtype, decoder.device)
         self.token_bytes = self._layout.token_bytes
 

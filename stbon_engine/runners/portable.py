@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from stbon_engine.model.survey import rope_switch_length, unusual_layers
 from stbon_engine.runners.base import ROOT, RequestCache, Rows, Runner, StepOutput
-from stbon_engine.runners.survey import rope_switch_length, unusual_layers
 
 
 @dataclass(eq=False)

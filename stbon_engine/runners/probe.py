@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from stbon_engine.model.survey import UnsupportedModelError, twin
 from stbon_engine.runners.agreement import disagreement
 from stbon_engine.runners.base import ROOT, Rows, Runner
 from stbon_engine.runners.portable import input_device
-from stbon_engine.runners.survey import UnsupportedModelError, twin
 
 _TRUNK = 5
 

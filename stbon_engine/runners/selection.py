@@ -9,20 +9,20 @@ from transformers import PreTrainedModel
 
 from stbon_engine.devices import is_out_of_memory
 from stbon_engine.errors import ModelLoadError, OptionError
-from stbon_engine.options import LoadingOptions
-from stbon_engine.runners.base import Runner
-from stbon_engine.runners.cuda.capture import GraphCapture
-from stbon_engine.runners.decoder import Decoder
-from stbon_engine.runners.fast import FastRunner
-from stbon_engine.runners.fusion import fuse_blocks
-from stbon_engine.runners.packing import pack_weights, release_checkpoint
-from stbon_engine.runners.portable import PortableRunner
-from stbon_engine.runners.probe import Probe
-from stbon_engine.runners.survey import (
+from stbon_engine.model.decoder import Decoder
+from stbon_engine.model.fusion import fuse_blocks
+from stbon_engine.model.packing import pack_weights, release_checkpoint
+from stbon_engine.model.survey import (
     check_plain,
     install_attention,
     twin,
 )
+from stbon_engine.options import LoadingOptions
+from stbon_engine.runners.base import Runner
+from stbon_engine.runners.capture import GraphCapture
+from stbon_engine.runners.fast import FastRunner
+from stbon_engine.runners.portable import PortableRunner
+from stbon_engine.runners.probe import Probe
 
 logger = logging.getLogger("stbon")
 
@@ -63,17 +63,17 @@ def choose_runner(
 
 def _fast_runner(model: PreTrainedModel, options: LoadingOptions, *, owned: bool) -> FastRunner:
     probe = Probe(model)
-    sites, layers = install_attention(model.eval())
+    specs, layers = install_attention(model.eval())
     fuse_blocks(layers)
     if owned or options.quantize:
         pack_weights(model, layers, int8=options.quantize == "int8")
     if owned and model.device.type == "cpu":
         release_checkpoint(model)
-    runner = FastRunner(Decoder(model, sites, layers), probe.vocab_size)
+    runner = FastRunner(Decoder(model, specs, layers), probe.vocab_size)
     probe.check(runner, quantized=options.quantize is not None)
     if runner.device.type == "cuda" and options.cuda_graphs and not _routes_on_host(model):
         try:
-            from stbon_engine.runners.cuda.graphed import GraphedRunner
+            from stbon_engine.runners.graphed import GraphedRunner
         except ImportError as error:
             logger.warning("Steps run without CUDA graphs. %s", error)
         else:

@@ -8,9 +8,9 @@ from ray.exceptions import RayActorError
 
 from stbon_engine.base import BaseEngine, Prompt
 from stbon_engine.errors import ContextWindowError, GenerationError
-from stbon_engine.generation import Generation
 from stbon_engine.options import RequestOptions, parse_options
 from stbon_engine.results import Chunk
+from stbon_engine.stream import OutputStream
 from stbon_integrations.ray.connection import Connection
 from stbon_integrations.ray.replicas import pack
 
@@ -40,16 +40,16 @@ class RayEngine(BaseEngine):
         parse_options(RequestOptions, options)
         return self._ask("call", "count_tokens", _request(prompt, options))
 
-    def start(self, generation: Generation, prompt: Prompt, options: RequestOptions) -> None:
+    def start(self, output: OutputStream, prompt: Prompt, options: RequestOptions) -> None:
         given = {name: getattr(options, name) for name in options.model_fields_set}
-        outcome = self._connection.run(partial(_relay, _request(prompt, given), generation))
+        outcome = self._connection.run(partial(_relay, _request(prompt, given), output))
 
         def finish(outcome: Future[Any]) -> None:
             if not outcome.cancelled():
-                generation.put(outcome.exception() or outcome.result())
+                output.put(outcome.exception() or outcome.result())
 
         outcome.add_done_callback(finish)
-        generation.on_cancel(outcome.cancel)
+        output.on_cancel(outcome.cancel)
 
     def close(self) -> None:
         """Fail this client's requests. The replicas serve on, until `ray.serve.delete(name)`."""
@@ -91,16 +91,16 @@ def _request(prompt: Prompt, options: dict[str, Any]) -> bytes:
     return pack((prompt, options))
 
 
-async def _relay(request: bytes, generation: Generation, handle: Any) -> Chunk | Exception:
+async def _relay(request: bytes, output: OutputStream, handle: Any) -> Chunk | Exception:
     """Pass on each chunk but the last, which is returned."""
-    stream = handle.options(method_name="answer", stream=True).remote(request, generation.streamed)
+    stream = handle.options(method_name="answer", stream=True).remote(request, output.streamed)
     begun = False
     try:
         async for event in stream:
             if isinstance(event, Exception) or event.result:
                 return event
             begun = True
-            generation.put(event)
+            output.put(event)
     except RayActorError as error:
         if not begun:
             raise

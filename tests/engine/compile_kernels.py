@@ -13,7 +13,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from stbon_engine.runners.cuda import kernels, tiles
+from stbon_engine.attention import tiles
+from stbon_engine.attention import triton_kernels as kernels
 
 CAPABILITIES = {
     75: [torch.float16],

@@ -5,16 +5,16 @@ from contextlib import contextmanager
 import torch
 
 from stbon_engine import RequestOptions
-from stbon_engine.generation import Generation
+from stbon_engine.stream import OutputStream
 
 
 class Stepper:
     def __init__(self, engine):
         self.engine, self.scheduler = engine, engine._worker.scheduler
-        self.roster = self.scheduler.roster
+        self.queues = self.scheduler.queues
 
     def start(self, prompt, *, streamed=False, picker=None, **options):
-        generation = Generation(streamed=streamed)
+        generation = OutputStream(streamed=streamed)
         self.engine.start(generation, prompt, RequestOptions(**options), picker)
         return generation
 
@@ -25,12 +25,12 @@ class Stepper:
 
     @property
     def held_bytes(self):
-        return sum(request.cache.nbytes for request in self.roster.running)
+        return sum(request.cache.nbytes for request in self.queues.running)
 
     def finish(self):
         """Returns the number of steps that it took."""
         steps = 0
-        while self.roster.busy:
+        while self.queues.busy:
             self.step()
             steps += 1
         return steps

@@ -8,11 +8,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from stbon_engine import Engine, ModelLoadError
-from stbon_engine.runners import fusion, int8, linears
-from stbon_engine.runners.attention import Site
+from stbon_engine.attention.eager import EagerAttention
+from stbon_engine.attention.spec import AttentionSpec
+from stbon_engine.cache.kv_store import KVLayout, KVStore
+from stbon_engine.model import fusion, int8, linears
 from stbon_engine.runners.base import Rows
-from stbon_engine.runners.eager_attention import EagerAttention
-from stbon_engine.runners.kv_store import KVLayout, KVStore
 from tests import oracle
 from tests.engine.trees import VOCABULARY, build, check_random_trees
 from tests.models import FAST_FAMILIES, PORTABLE_FAMILIES, tiny_model, tokenizer
@@ -125,7 +125,7 @@ def test_half_precision_attention_keeps_its_digits(rows, group, shared_term):
     """Qwen2's key biases give every score a large common term."""
     torch.manual_seed(0)
     heads, size, length = 8, 64, 800
-    site = Site(0, torch.zeros(1), heads * group, heads, size, size**-0.5, None, None)
+    spec = AttentionSpec(0, torch.zeros(1), heads * group, heads, size, size**-0.5, None, None)
     store = KVStore(KVLayout([(heads, size)], torch.bfloat16, torch.device("cpu")), length)
     query = torch.randn(length, heads * group, size).bfloat16()
     key_value = torch.randn(length, 2 * heads, size).bfloat16()
@@ -134,7 +134,7 @@ def test_half_precision_attention_keeps_its_digits(rows, group, shared_term):
         span = range(start, stop)
         chain = Rows(store, start, span, span, range(start - 1, stop - 1), 0, is_prompt=True)
         attend = EagerAttention([store.place(chain)], torch.device("cpu"))
-        ours = attend(site, query[start:stop], key_value[start:stop])
+        ours = attend(spec, query[start:stop], key_value[start:stop])
     exact = torch.nn.functional.scaled_dot_product_attention(
         *(part.double().transpose(0, 1) for part in (query, *key_value.chunk(2, dim=1))),
         is_causal=True,

@@ -23,7 +23,7 @@ from stbon_engine import (
 )
 from stbon_engine.devices import returnable_zeros
 from stbon_engine.prompting import Matcher
-from stbon_engine.scheduling import roster
+from stbon_engine.scheduler import queues
 from tests.engine.stepping import stepping
 from tests.models import tiny_model, tokenizer
 
@@ -81,7 +81,7 @@ def fail_large_allocations(monkeypatch, most_slots):
     def limited(shape, *settings):
         return returnable_zeros((2**58,) if shape[1] > most_slots else shape, *settings)
 
-    monkeypatch.setattr("stbon_engine.runners.kv_store.returnable_zeros", limited)
+    monkeypatch.setattr("stbon_engine.cache.kv_store.returnable_zeros", limited)
 
 
 def test_running_out_of_memory_fails_only_the_large_request(make_engine, monkeypatch):
@@ -111,7 +111,7 @@ def test_a_scorer_that_raises_or_calls_back_fails_its_request_alone(make_engine)
 
 def test_a_full_queue_refuses_at_once_but_a_long_batch_is_fed_in(make_engine, monkeypatch):
     engine = make_engine()
-    monkeypatch.setattr(roster, "MAX_WAITING", 300)
+    monkeypatch.setattr(queues, "MAX_WAITING", 300)
     with stepping(engine) as stepper:
         for _ in range(300):
             stepper.start("Hi", raw=True).cancel()
@@ -124,10 +124,10 @@ def test_cancelling_frees_the_cache_within_a_step(make_engine):
     with stepping(make_engine()) as stepper:
         generation = stepper.start("Hi", **ENDLESS)
         stepper.step(3)
-        cache = weakref.ref(stepper.roster.running[0].cache)
+        cache = weakref.ref(stepper.queues.running[0].cache)
         generation.cancel()
         stepper.step()
-        assert not stepper.roster.busy
+        assert not stepper.queues.busy
         assert cache() is None
 
 
@@ -153,7 +153,7 @@ async def test_an_abandoned_call_stops(make_engine, abandon):
     engine = make_engine()
     await abandon(engine)
     await engine.agenerate("Hi", **SHORT)
-    assert all(request.done for request in list(engine._worker.scheduler.roster.running))
+    assert all(request.done for request in list(engine._worker.scheduler.queues.running))
 
 
 def test_close_fails_running_requests_and_frees_the_weights(tiny_folder):
@@ -226,7 +226,7 @@ try:
     engine.generate("Hi", **{ENDLESS})
 except KeyboardInterrupt:
     engine.generate("Hi", max_tokens=3)
-    print("running:", sum(not request.done for request in engine._worker.scheduler.roster.running))
+    print("running:", sum(not request.done for request in engine._worker.scheduler.queues.running))
 stream = engine.stream("Hi", **{ENDLESS})
 next(stream)
 """
@@ -255,4 +255,4 @@ def test_a_cancelled_request_gives_up_its_place_in_the_queue(make_engine):
         queue = [stepper.start("Hi", best_of=256, max_tokens=3) for _ in range(3)]
         queue[2].cancel()
         stepper.step()
-        assert [request.generation for request in stepper.roster.waiting] == [queue[1]]
+        assert [request.stream for request in stepper.queues.waiting] == [queue[1]]

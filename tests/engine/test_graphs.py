@@ -17,10 +17,10 @@ from tests.models import FAST_FAMILIES, tiny_model
 
 pytest.importorskip("triton")
 
-from stbon_engine.runners.cuda.capture import GraphCapture
-from stbon_engine.runners.cuda.graphed import GraphedRunner
-from stbon_engine.runners.cuda.static_step import StaticStep
-from stbon_engine.runners.decoder import Decoder
+from stbon_engine.model.decoder import Decoder
+from stbon_engine.runners.capture import GraphCapture
+from stbon_engine.runners.graphed import GraphedRunner
+from stbon_engine.runners.static_step import StaticStep
 from stbon_engine.sampling.features import chain_of_embedding
 
 ON_GPU = torch.cuda.is_available()
@@ -141,8 +141,8 @@ def faked(decoder: Decoder):
     for module in (*decoder._body.modules(), *decoder._head.modules()):
         for tensors in (module._parameters, module._buffers, vars(module)):
             tensors.update({name: fake(t) for name, t in tensors.items() if torch.is_tensor(t)})
-    for site in decoder.sites:
-        site.index_tensor = fake(site.index_tensor)
+    for spec in decoder.specs:
+        spec.index_tensor = fake(spec.index_tensor)
     decoder.device = torch.device(FAKE_DEVICE)
     return decoder
 

@@ -18,7 +18,7 @@ from transformers import AutoConfig
 from stbon_engine import Engine, LoadingOptions, ModelLoadError, OptionError, devices, shared_engine
 from stbon_engine.devices import choose_dtype
 from stbon_engine.memory import can_measure, peak_memory
-from stbon_engine.runners import fusion
+from stbon_engine.model import fusion
 from tests import oracle
 from tests.models import SMALL_MODEL, tiny_model, tokenizer
 

@@ -33,7 +33,7 @@ def test_equal_branches_share_a_row_and_the_split_is_capped(engine, reference):
     with stepping(engine) as stepper:
         generation = stepper.start(STORY, **options)
         stepper.step(3)
-        (request,) = stepper.roster.running
+        (request,) = stepper.queues.running
         assert (len(request.candidates), len(request.plan_decode().rows)) == (10, 1)
     result = generation.result()
     oracle.assert_is_st_bon(reference, result, max_tokens=12, window=3, cap=5)
@@ -69,7 +69,7 @@ def test_shared_text_is_sent_before_the_vote(engine):
     with stepping(engine) as stepper:
         generation = stepper.start(STORY, streamed=True, temperature=1e-4, max_tokens=30)
         stepper.step(3)
-        assert stepper.roster.running[0].racing
+        assert stepper.queues.running[0].racing
         assert next(iter(generation)).text
 
 
@@ -97,7 +97,7 @@ def test_hidden_states_and_the_losers_cache_end_with_the_vote(make_engine, monke
     )
     with stepping(engine) as stepper:
         generation = stepper.start("Hi", seed=0, max_tokens=40, draft=False)
-        while stepper.roster.busy:
+        while stepper.queues.busy:
             stepper.step()
             held.append(stepper.held_bytes)
     trace = generation.result().trace

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from stbon_engine import CapacityError, GenerationCancelledError
-from stbon_engine.scheduling.drafting import Drafter, Guess, Tip
-from stbon_engine.scheduling.step_cost import StepCost
+from stbon_engine.speculative.ngram import Drafter, DraftToken, Tip
+from stbon_engine.speculative.step_cost import StepCost
 from stbon_engine.strategies import Decision, Strategy
 from tests.engine.stepping import stepping
 from tests.models import tiny_model
@@ -62,7 +62,7 @@ def test_any_mix_of_submit_cancel_and_evict_equals_solo_runs(make_engine, family
     shared = make_engine(model, cache_bytes=budget, prefix_cache_bytes=budget // 2)
     started = []
     with stepping(shared) as stepper:
-        prefixes = stepper.roster.prefixes
+        prefixes = stepper.queues.prefixes
         for _ in range(90):
             action = rng.random()
             if action < 0.3:
@@ -137,7 +137,7 @@ def test_a_long_prefill_does_not_stall_a_stream(make_engine):
         stepper.step()
         stepper.start(text(0, 1500), max_tokens=1)
         stepper.step(10)
-        stream, newcomer = stepper.roster.running
+        stream, newcomer = stepper.queues.running
         assert len(stream.branches[0].tokens) == 11
         assert newcomer.prefilled - newcomer.cached_tokens == 640
 
@@ -147,7 +147,7 @@ def test_requests_past_the_budget_wait_their_turn(make_engine):
     with stepping(make_engine(cache_bytes=400 * token_bytes)) as stepper:
         waiting = [stepper.start(text(seed, 100), best_of=1, max_tokens=5) for seed in range(5)]
         stepper.step()
-        assert (len(stepper.roster.running), len(stepper.roster.waiting)) == (2, 3)
+        assert (len(stepper.queues.running), len(stepper.queues.waiting)) == (2, 3)
         with pytest.raises(CapacityError, match=r"cache_bytes is 307,200"):
             stepper.start(text(0, 500))
         too_wide = stepper.start("Hi", best_of=100, max_tokens=30, seed=0)
@@ -230,7 +230,7 @@ def test_the_tree_follows_the_measured_cost_of_a_row():
         cost = StepCost(0.06)
         for step in range(100):
             cost.record(rows := 1 + step % 7, 1 + row_seconds * (rows - 1))
-        offer = (Guess(0, row, 0.7 ** (row + 1)) for row in range(15))
+        offer = (DraftToken(0, row, 0.7 ** (row + 1)) for row in range(15))
         return len(cost.choose([offer], rows=1, room=100)[0])
 
     assert size(0.001) > size(0.06) > size(0.5) >= size(1.0)

@@ -46,7 +46,7 @@ def in_replicas(function):
 
     def call(_):
         replica = serve.get_replica_context().servable_object
-        return function(replica, list(replica._engine._worker.scheduler.roster.running))
+        return function(replica, list(replica._engine._worker.scheduler.queues.running))
 
     actors = ray.util.list_named_actors(all_namespaces=True)
     named = [ray.get_actor(**actor) for actor in actors if "SERVE_REPLICA" in actor["name"]]
@@ -104,7 +104,7 @@ def test_seeded_answers_equal_the_local_engines(remote, local):
     assert results[0].trace.branches == expected[0].trace.branches
     assert results[0].trace.features[0] == pytest.approx(expected[0].trace.features[0], abs=1e-3)
     assert all(
-        in_replicas(lambda replica, _: replica._engine._worker.scheduler.roster.prefixes.nbytes)
+        in_replicas(lambda replica, _: replica._engine._worker.scheduler.queues.prefixes.nbytes)
     )
 
 
@@ -192,11 +192,11 @@ def watch_the_request():
         replica.results = results = []
         for request in running:
 
-            def put(event, put=request.generation.put):
+            def put(event, put=request.stream.put):
                 results.append(getattr(event, "result", None))
                 put(event)
 
-            request.generation.put = put
+            request.stream.put = put
         return running != []
 
     until(lambda: any(in_replicas(watch)))
@@ -228,7 +228,7 @@ async def test_cancelling_a_task_or_closing_a_client_stops_the_replicas_work(err
 
 def test_a_killed_replica_breaks_its_stream_and_loses_no_answer(remote, local):
     def victim(_, running):
-        return {request.generation.streamed for request in running} == {True, False} and os.getpid()
+        return {request.stream.streamed for request in running} == {True, False} and os.getpid()
 
     options = SHORT | {"max_tokens": 30}
     stream = remote.stream("Hi", **LONG)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stbon_engine.runners.attention import Attention, Site
+from stbon_engine.attention.spec import Attention, AttentionSpec
 
 
 class Decoder:
-    def __init__(self, model: PreTrainedModel, sites: list[Site], layers: nn.ModuleList) -> None:
-        self.sites, self.layers = sites, layers
+    def __init__(
+        self, model: PreTrainedModel, specs: list[AttentionSpec], layers: nn.ModuleList
+    ) -> None:
+        self.specs, self.layers = specs, layers
         self.dtype, self.device = model.dtype, model.device
         self.width: int = model.config.get_text_config(decoder=True).hidden_size
         self._body = model.base_model

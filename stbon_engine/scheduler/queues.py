@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from stbon_engine.cache.kv_store import KVStore, with_room
+from stbon_engine.cache.prefix import Prefix, PrefixCache
 from stbon_engine.devices import is_out_of_memory
 from stbon_engine.errors import CapacityError, GenerationError, STBoNError
 from stbon_engine.runners.base import Runner
-from stbon_engine.runners.kv_store import KVStore, with_room
-from stbon_engine.scheduling.prefix_cache import Prefix, PrefixCache
-from stbon_engine.scheduling.request import Request
+from stbon_engine.scheduler.request import Request
 
 MAX_WAITING = 4096
 
 
-class Roster:
+class Queues:
     """Only `submit` may be called from other threads than the worker's."""
 
     def __init__(self, runner: Runner[Any], budget: int, prefix_bytes: int) -> None:
@@ -42,9 +42,9 @@ class Roster:
         self.waiting.append(request)
 
     def drop_cancelled(self) -> None:
-        for request in [request for request in self.running if request.generation.cancelled]:
+        for request in [request for request in self.running if request.stream.cancelled]:
             self._remove(request)
-        for request in [request for request in list(self.waiting) if request.generation.cancelled]:
+        for request in [request for request in list(self.waiting) if request.stream.cancelled]:
             self.waiting.remove(request)
 
     def admit(self, most_rows: int) -> None:
@@ -100,11 +100,11 @@ class Roster:
                 self.prefixes.shrink_to(0)
             cause, error = error, kind(f"The request failed with {type(error).__name__}: {error}")
             error.__cause__ = cause
-        request.generation.put(error)
+        request.stream.put(error)
 
     def fail_all(self, make_error: Callable[[], Exception]) -> None:
         while self.waiting:
-            self.waiting.popleft().generation.put(make_error())
+            self.waiting.popleft().stream.put(make_error())
         for request in list(self.running):
             self.fail(request, make_error())
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat
 from statistics import median
 
-from stbon_engine.scheduling.drafting import Guess
+from stbon_engine.speculative.ngram import DraftToken
 
 _MOST_TIMED_ROWS = 32
 _SAMPLES_PER_UPDATE = 32
@@ -40,9 +40,11 @@ class StepCost:
             grains = round(math.log(measured / self._expected, _GRAIN))
             self.row_cost = self._expected * _GRAIN**grains
 
-    def choose(self, offers: Sequence[Iterator[Guess]], rows: int, room: int) -> list[list[Guess]]:
+    def choose(
+        self, offers: Sequence[Iterator[DraftToken]], rows: int, room: int
+    ) -> list[list[DraftToken]]:
         """Add the likeliest guesses to a step of `rows` while each raises its tokens a second."""
-        trees: list[list[Guess]] = [[] for _ in offers]
+        trees: list[list[DraftToken]] = [[] for _ in offers]
         tokens, cost = float(rows), 1 + self.row_cost * (rows - 1)
         tagged = [zip(offer, repeat(tree)) for offer, tree in zip(offers, trees, strict=True)]
         ranked = heapq.merge(*tagged, key=lambda offer: -offer[0].chance)

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from stbon_engine.runners.fusion import Block
+from stbon_engine.model.fusion import Block
 
 _FBGEMM_BLOCK = 512
 

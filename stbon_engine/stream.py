@@ -10,7 +10,7 @@ from stbon_engine.errors import GenerationCancelledError
 from stbon_engine.results import Chunk, Result
 
 
-class Generation:
+class OutputStream:
     """One request's events. It ends with a chunk that holds the result, or with an error.
 
     Sync and async readers are woken directly, so a waiting coroutine holds no thread.

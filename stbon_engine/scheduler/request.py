@@ -5,17 +5,17 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from stbon_engine.generation import Generation
 from stbon_engine.options import RequestOptions
 from stbon_engine.prompting import PreparedPrompt
 from stbon_engine.results import Trace, Usage
 from stbon_engine.runners.base import RequestCache, Rows, StepOutput
 from stbon_engine.sampling.features import HiddenSums
-from stbon_engine.scheduling.branch import LiveBranch
-from stbon_engine.scheduling.drafting import MAX_GUESSES, Drafter, Guess, Tip
-from stbon_engine.scheduling.plan import Ask, Drawn, Plan
-from stbon_engine.scheduling.reply import Reply
+from stbon_engine.scheduler.branch import LiveBranch
+from stbon_engine.scheduler.plan import Ask, Drawn, Plan
+from stbon_engine.scheduler.reply import Reply
+from stbon_engine.speculative.ngram import MAX_DRAFT_TOKENS, Drafter, DraftToken, Tip
 from stbon_engine.strategies import Race, Strategy
+from stbon_engine.stream import OutputStream
 
 _DRAFTED_FROM = 8192
 """How much of a prompt's end is indexed for guesses, which takes time on the worker thread."""
@@ -28,14 +28,14 @@ class Request:
 
     def __init__(
         self,
-        generation: Generation,
+        stream: OutputStream,
         prompt: PreparedPrompt,
         options: RequestOptions,
         strategy: Strategy | None,
         eos_ids: Collection[int],
         context_window: int,
     ) -> None:
-        self.generation, self.options, self.strategy = generation, options, strategy
+        self.stream, self.options, self.strategy = stream, options, strategy
         self.prompt = np.array(prompt.token_ids, np.int64)
         self.seed = secrets.randbits(64) if options.seed is None else options.seed
         self.limit = min(options.max_tokens, context_window - len(self.prompt))
@@ -47,8 +47,8 @@ class Request:
         self.prefilled = self.cached_tokens = 0
         self.sums = HiddenSums()
         self.endings: dict[int, StepOutput] = {}
-        self.reply = Reply(generation, prompt)
-        self.guesses: Iterator[Guess] = iter(())
+        self.reply = Reply(stream, prompt)
+        self.guesses: Iterator[DraftToken] = iter(())
         self._next_node = len(self.prompt)
         self._drafter: Drafter | None = None
 
@@ -67,12 +67,12 @@ class Request:
 
     def most_nodes(self, *, shares_prompt: bool) -> int:
         """The most cache that it can still need."""
-        tail = len(self.prompt) + self.limit + MAX_GUESSES
+        tail = len(self.prompt) + self.limit + MAX_DRAFT_TOKENS
         if not self.racing:
             return tail
         count = len(self.candidates)
         prompts = len(self.prompt) * (1 if shares_prompt else count)
-        return max(tail, prompts + count * self._race_limit + MAX_GUESSES)
+        return max(tail, prompts + count * self._race_limit + MAX_DRAFT_TOKENS)
 
     def plan_prefill(self, count: int) -> Plan:
         span = range(self.prefilled, self.prefilled + count)
@@ -88,7 +88,7 @@ class Request:
         )
         return Plan(self, rows, [Ask(0, branch) for branch in self.branches if rows.outputs])
 
-    def plan_decode(self, guesses: Sequence[Guess] = ()) -> Plan:
+    def plan_decode(self, guesses: Sequence[DraftToken] = ()) -> Plan:
         """One row for each distinct branch, then one for each guess."""
         twins = self._twins()
         asks = [[Ask(row, branch) for branch in same] for row, same in enumerate(twins)]
@@ -116,7 +116,7 @@ class Request:
         """Offer guesses for the next step. They are worked out only as far as they are taken."""
         self.guesses = iter(())
         # A feature needs each state added in turn, and a few guesses do little for many branches.
-        if not self.options.draft or self.needs_features or len(self.running) > MAX_GUESSES:
+        if not self.options.draft or self.needs_features or len(self.running) > MAX_DRAFT_TOKENS:
             return
         self._drafter = self._drafter or Drafter(self.prompt[-_DRAFTED_FROM:].tolist())
         for branch in (*self._undrafted, *self.running):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from stbon_engine.runners.base import StepOutput
-from stbon_engine.sampling.edits import penalize, restrict
 from stbon_engine.sampling.features import chain_of_embedding
+from stbon_engine.sampling.processors import penalize, restrict
 from stbon_engine.sampling.sampler import Draw, sample, uniform
-from stbon_engine.scheduling.plan import Ask, Drawn, Plan
+from stbon_engine.scheduler.plan import Ask, Drawn, Plan
 
 
 def draw(plans: Sequence[Plan], output: StepOutput) -> list[Drawn]:

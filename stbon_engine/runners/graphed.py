@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from stbon_engine.devices import is_out_of_memory
 from stbon_engine.runners.agreement import disagreement
 from stbon_engine.runners.base import MAX_ROWS
-from stbon_engine.runners.cuda.capture import Step
-from stbon_engine.runners.cuda.static_step import StaticStep
+from stbon_engine.runners.capture import Step
 from stbon_engine.runners.fast import FastRunner, FlatStep
+from stbon_engine.runners.static_step import StaticStep
 
 logger = logging.getLogger("stbon")
 _models = itertools.count()

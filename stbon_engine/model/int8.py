@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stbon_engine.runners.fusion import Block
+from stbon_engine.model.fusion import Block
 
 Product = Callable[[Tensor], Tensor]
 _LIMIT = 127

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from stbon_engine.runners.attention import IMPLEMENTATION, Site
+from stbon_engine.attention.spec import IMPLEMENTATION, AttentionSpec
 
 _SURVEY = "stbon_survey"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
@@ -73,10 +73,10 @@ def check_plain(model: PreTrainedModel) -> None:
             raise UnsupportedModelError(reason)
 
 
-def install_attention(model: PreTrainedModel) -> tuple[list[Site], nn.ModuleList]:
-    """Switch the model to our attention. Returns its attention sites and its decoder layers."""
+def install_attention(model: PreTrainedModel) -> tuple[list[AttentionSpec], nn.ModuleList]:
+    """Switch the model to our attention. Returns its attention specs and its decoder layers."""
     config = model.config.get_text_config(decoder=True)
-    calls: list[tuple[nn.Module, Site]] = []
+    calls: list[tuple[nn.Module, AttentionSpec]] = []
     config._attn_implementation = _SURVEY
     token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     model.base_model(input_ids=token, position_ids=token, use_cache=False, stbon_calls=calls)
@@ -92,15 +92,15 @@ def install_attention(model: PreTrainedModel) -> tuple[list[Site], nn.ModuleList
     ]
     if not stacks:
         raise UnsupportedModelError("its layers do not each call attention once")
-    for module, site in calls:
-        if site.window != _configured_window(config, site.index):
+    for module, spec in calls:
+        if spec.window != _configured_window(config, spec.index):
             raise UnsupportedModelError("its sliding window is not passed to its attention")
-        vars(module)["stbon_site"] = site
+        vars(module)["stbon_spec"] = spec
     for module in model.modules():
         # Dynamic RoPE changes only past the context window, and its check waits for the device.
         if getattr(module, "rope_type", None) == "dynamic":
             vars(module)["rope_type"] = "default"
-    return [site for _, site in calls], stacks[0]
+    return [spec for _, spec in calls], stacks[0]
 
 
 def _configured_window(config: PreTrainedConfig, layer: int) -> int | None:
@@ -117,7 +117,7 @@ def _record(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    stbon_calls: list[tuple[nn.Module, Site]],
+    stbon_calls: list[tuple[nn.Module, AttentionSpec]],
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     given = {name for name, value in kwargs.items() if value is not None and value is not False}
@@ -126,7 +126,7 @@ def _record(
     if attention_mask is not None or key.shape != value.shape:
         raise UnsupportedModelError("its attention has its own mask or head layout")
     index, (_, heads, _, size) = len(stbon_calls), query.shape
-    site = Site(
+    spec = AttentionSpec(
         index=index,
         index_tensor=torch.tensor([index], device=query.device),
         heads=heads,
@@ -136,7 +136,7 @@ def _record(
         window=kwargs.get("sliding_window") or None,
         softcap=kwargs.get("softcap") or None,
     )
-    stbon_calls.append((module, site))
+    stbon_calls.append((module, spec))
     return query.transpose(1, 2).contiguous(), None
 
 

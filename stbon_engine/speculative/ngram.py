@@ -1,4 +1,4 @@
-"""Guess branches' next tokens from n-grams that its own request has already seen.
+"""DraftToken branches' next tokens from n-grams that its own request has already seen.
 
 Guesses never change the sample. Each position is drawn as it would be without them, and a guess
 only saves a step when it turns out to be the token drawn.
@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-MAX_GUESSES = 15
+MAX_DRAFT_TOKENS = 15
 _ORDERS = (6, 4, 3, 2, 1)
 _CANDIDATES = 3
 _PRIOR_WEIGHT = 8
@@ -20,7 +20,7 @@ Evidence = tuple[int, int, int, bool]
 """Context length, times seen, quarters of the followers, and whether a longer context disagrees."""
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     parent: int
     """The row that it follows. The tips' rows come first, then one for each guess."""
@@ -58,7 +58,7 @@ class Drafter:
                 self._hit_rates[evidence] = rate + ((guess == token) - rate) / weight, weight
             context = self._remember(context, token)
 
-    def guesses(self, tips: Sequence[Tip]) -> Iterator[Guess]:
+    def guesses(self, tips: Sequence[Tip]) -> Iterator[DraftToken]:
         """A tree on each tip, likeliest guess first."""
         frontier: list[tuple[float, int, Context, Sequence[int], int]] = []
 
@@ -72,11 +72,11 @@ class Drafter:
 
         for row, (said, forced, depth) in enumerate(tips):
             grow(row, 1.0, self._context(said, len(said)), forced, depth)
-        for row in range(len(tips), len(tips) + MAX_GUESSES):
+        for row in range(len(tips), len(tips) + MAX_DRAFT_TOKENS):
             if not frontier:
                 return
             odds, parent, context, forced, depth = heapq.heappop(frontier)
-            yield Guess(context[-1], parent, -odds)
+            yield DraftToken(context[-1], parent, -odds)
             grow(row, -odds, context, forced, depth)
 
     def _context(self, said: Sequence[int], end: int) -> Context:

@@ -11,7 +11,7 @@ IMPLEMENTATION = "stbon"
 
 
 @dataclass
-class Site:
+class AttentionSpec:
     """One attention layer of a model."""
 
     index: int
@@ -28,7 +28,7 @@ class Site:
 class Attention(Protocol):
     """The attention of one step. It reaches each layer as the keyword `stbon_attention`."""
 
-    def __call__(self, site: Site, query: Tensor, key_value: Tensor) -> Tensor:
+    def __call__(self, spec: AttentionSpec, query: Tensor, key_value: Tensor) -> Tensor:
         """Store the rows' keys and values, then attend.
 
         [rows, heads, size] and [rows, key heads + value heads, size] give [1, rows, heads * size].
@@ -38,10 +38,10 @@ class Attention(Protocol):
 def _transformers_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    site: Any = module.stbon_site
+    spec: Any = module.stbon_spec
     key_value = torch.cat((key[0].transpose(0, 1), value[0].transpose(0, 1)), dim=1)
-    output = kwargs["stbon_attention"](site, query[0].transpose(0, 1), key_value)
-    return output.unflatten(-1, (site.heads, site.head_size)), None
+    output = kwargs["stbon_attention"](spec, query[0].transpose(0, 1), key_value)
+    return output.unflatten(-1, (spec.heads, spec.head_size)), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _transformers_attention)

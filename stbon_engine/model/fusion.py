@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stbon_engine.runners.attention import Attention, Site
+from stbon_engine.attention.spec import Attention, AttentionSpec
 
 _LLAMA_LIKE = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Phi3")
 _GEMMA_LIKE = ("Gemma", "Gemma2", "Gemma3")
@@ -37,7 +37,7 @@ def _fused(block: nn.Module) -> nn.Module:
     return block
 
 
-class SideBySide(nn.ModuleList):
+class MergedLinear(nn.ModuleList):
     """Linears that read one input. Where the weights are ours, they become one matrix."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class RMSNorm(Block):
 class GatedMLP(Block):
     def __init__(self, mlp: Any) -> None:
         super().__init__()
-        self.gate_up = SideBySide([mlp.gate_proj, mlp.up_proj])
+        self.gate_up = MergedLinear([mlp.gate_proj, mlp.up_proj])
         self.activation, self.down = mlp.act_fn, mlp.down_proj
 
     def forward(self, x: Tensor) -> Tensor:
@@ -77,8 +77,8 @@ class RotaryAttention(Block):
 
     def __init__(self, block: Any) -> None:
         super().__init__()
-        self.site: Site = block.stbon_site
-        self.qkv = getattr(block, "qkv_proj", None) or SideBySide(
+        self.spec: AttentionSpec = block.stbon_spec
+        self.qkv = getattr(block, "qkv_proj", None) or MergedLinear(
             [block.q_proj, block.k_proj, block.v_proj]
         )
         self.output = block.o_proj
@@ -93,9 +93,9 @@ class RotaryAttention(Block):
         stbon_attention: Attention,
         **_: Any,
     ) -> tuple[Tensor, None]:
-        site, (cos, sin) = self.site, position_embeddings
-        keys, values = site.heads, site.heads + site.kv_heads
-        qkv = self.qkv(hidden_states).view(-1, values + site.kv_heads, site.head_size)
+        spec, (cos, sin) = self.spec, position_embeddings
+        keys, values = spec.heads, spec.heads + spec.kv_heads
+        qkv = self.qkv(hidden_states).view(-1, values + spec.kv_heads, spec.head_size)
         if self.has_norms:
             qkv[:, :keys] = self.query_norm(qkv[:, :keys])
             qkv[:, keys:values] = self.key_norm(qkv[:, keys:values])
@@ -107,4 +107,4 @@ class RotaryAttention(Block):
         turned.mul_(cos.view(-1, 1, rotary)).addcmul_(quarter_turn, sin.view(-1, 1, rotary))
 
         query, key_value = qkv.tensor_split((keys,), dim=1)
-        return self.output(stbon_attention(site, query, key_value)), None
+        return self.output(stbon_attention(spec, query, key_value)), None

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from stbon_engine.runners.fusion import SideBySide
-from stbon_engine.runners.int8 import Int8Linear
-from stbon_engine.runners.linears import HalfStoredLinear, PackedLinear, best_linear
+from stbon_engine.model.fusion import MergedLinear
+from stbon_engine.model.int8 import Int8Linear
+from stbon_engine.model.linears import HalfStoredLinear, PackedLinear, best_linear
 
 MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]
 
@@ -35,7 +35,7 @@ def release_checkpoint(model: PreTrainedModel) -> None:
 
 def _replace_linears(parent: nn.Module, make: MakeLinear) -> None:
     for name, child in list(parent.named_children()):
-        parts: list[Any] = list(child) if isinstance(child, SideBySide) else [child]
+        parts: list[Any] = list(child) if isinstance(child, MergedLinear) else [child]
         has_bias = {getattr(part, "bias", None) is not None for part in parts}
         if all(type(part) in (nn.Linear, Conv1D) for part in parts) and len(has_bias) == 1:
             weights = [part.weight.T if type(part) is Conv1D else part.weight for part in parts]

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stbon_engine.runners.cuda.tiles import choose_tile, padded
+from stbon_engine.attention.tiles import choose_tile, padded
 
 # The fields of the table, each with one entry a row. Padding rows have zeros.
 TOKEN, POSITION, PICK = 0, 1, 2

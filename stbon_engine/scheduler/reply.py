@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from os.path import commonprefix
 
-from stbon_engine.generation import Generation
 from stbon_engine.prompting import PreparedPrompt
 from stbon_engine.results import Chunk, Result, Trace, Usage
 from stbon_engine.strategies import Branch
+from stbon_engine.stream import OutputStream
 
 
 class Reply:
-    def __init__(self, generation: Generation, prompt: PreparedPrompt) -> None:
-        self._generation, self._prompt = generation, prompt
+    def __init__(self, stream: OutputStream, prompt: PreparedPrompt) -> None:
+        self._stream, self._prompt = stream, prompt
         self._chunks: list[Chunk] = []
         self._sent = 0
 
     def send_shared(self, candidates: Sequence[Branch]) -> None:
         """Send the text that the answer will have whichever candidate wins."""
-        if self._generation.streamed:
+        if self._stream.streamed:
             unsent = [branch.text[self._sent :] for branch in candidates]
             self._send(self._parse(commonprefix(unsent)))  # noqa: RUF071  (text, not paths)
 
@@ -39,7 +39,7 @@ class Reply:
             tool_calls=whole.tool_calls,
             invalid_tool_calls=whole.invalid_tool_calls,
         )
-        self._generation.put(replace(last, result=result))
+        self._stream.put(replace(last, result=result))
 
     def _parse(self, text: str) -> Chunk:
         self._sent += len(text)
@@ -48,4 +48,4 @@ class Reply:
     def _send(self, chunk: Chunk) -> None:
         if chunk.text or chunk.reasoning or chunk.tool_calls or chunk.invalid_tool_calls:
             self._chunks.append(chunk)
-            self._generation.put(chunk)
+            self._stream.put(chunk)

@@ -9,8 +9,8 @@ import torch
 
 from stbon_engine.errors import EngineClosedError, GenerationError
 from stbon_engine.openmp import release_team
-from stbon_engine.scheduling.request import Request
-from stbon_engine.scheduling.scheduler import Scheduler
+from stbon_engine.scheduler.request import Request
+from stbon_engine.scheduler.scheduler import Scheduler
 
 
 class Worker:
@@ -50,7 +50,7 @@ class Worker:
         with self._wake:
             self.check_usable()
             assert self.scheduler is not None
-            self.scheduler.roster.submit(request)
+            self.scheduler.queues.submit(request)
             self._wake.notify()
 
     def close(self) -> None:
@@ -74,17 +74,17 @@ class Worker:
             try:
                 scheduler.step()
             except BaseException as error:  # No caller may be left waiting.
-                scheduler.roster.fail_all(lambda error=error: _step_failure(error))  # type: ignore[misc]
-        scheduler.roster.fail_all(
+                scheduler.queues.fail_all(lambda error=error: _step_failure(error))  # type: ignore[misc]
+        scheduler.queues.fail_all(
             lambda: EngineClosedError("The engine was closed during the request.")
         )
         self.scheduler = None
 
     def _wait_for_work(self, scheduler: Scheduler) -> bool:
-        if not scheduler.roster.busy:
+        if not scheduler.queues.busy:
             release_team()
         with self._wake:
-            self._wake.wait_for(lambda: self.closed or scheduler.roster.busy)
+            self._wake.wait_for(lambda: self.closed or scheduler.queues.busy)
             return not self.closed
 
 

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from stbon_engine.cache.kv_store import KVStore
 from stbon_engine.runners.base import StepOutput
-from stbon_engine.runners.kv_store import KVStore
 
 _SHORTEST_REUSE = 16
 _MOST_ENTRIES = 256

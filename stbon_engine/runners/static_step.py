@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stbon_engine.attention import triton_kernels as kernels
+from stbon_engine.attention.spec import AttentionSpec
+from stbon_engine.attention.tiles import choose_tile
 from stbon_engine.devices import upload
-from stbon_engine.runners.attention import Site
-from stbon_engine.runners.cuda import kernels
-from stbon_engine.runners.cuda.tiles import choose_tile
-from stbon_engine.runners.decoder import Decoder
+from stbon_engine.model.decoder import Decoder
 from stbon_engine.runners.fast import FlatStep
 
 
@@ -20,16 +20,16 @@ class TableAttention:
     table: Tensor
     windows: Sequence[int | None]
 
-    def __call__(self, site: Site, query: Tensor, key_value: Tensor) -> Tensor:
+    def __call__(self, spec: AttentionSpec, query: Tensor, key_value: Tensor) -> Tensor:
         return kernels.attend(
             query,
             key_value,
             self.table,
-            site.index_tensor,
-            self.windows.index(site.window),
+            spec.index_tensor,
+            self.windows.index(spec.window),
             len(self.windows),
-            site.scale,
-            site.softcap or 0.0,
+            spec.scale,
+            spec.softcap or 0.0,
         )
 
 
@@ -38,12 +38,12 @@ class StaticStep:
 
     def __init__(self, decoder: Decoder, rows: int, hidden: Tensor | None) -> None:
         self._decoder, self.hidden = decoder, hidden
-        self._windows = tuple(dict.fromkeys(site.window for site in decoder.sites))
+        self._windows = tuple(dict.fromkeys(spec.window for spec in decoder.specs))
         self._tile = min(
             choose_tile(s.heads // s.kv_heads, s.head_size, decoder.dtype, decoder.device).rows
-            for s in decoder.sites
+            for s in decoder.specs
         )
-        fields = kernels.MASKS.value + len(self._windows) + len(decoder.sites)
+        fields = kernels.MASKS.value + len(self._windows) + len(decoder.specs)
         self.table = torch.zeros(fields, rows, dtype=torch.long, device=decoder.device)
         self._masks: Tensor | None = None
 

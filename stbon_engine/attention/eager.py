@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stbon_engine.attention.spec import AttentionSpec
+from stbon_engine.cache.kv_store import Placement
 from stbon_engine.devices import upload
-from stbon_engine.runners.attention import Site
-from stbon_engine.runners.kv_store import Placement
 
 _MOST_FOLDED_ROWS = 64
 _MOST_BAGGED_QUERIES = 3
@@ -22,13 +22,13 @@ class EagerAttention:
         self._requests = [_RequestAttention(placement, device) for placement in placements]
         self._sizes = [len(placement.slots) for placement in placements]
 
-    def __call__(self, site: Site, query: Tensor, key_value: Tensor) -> Tensor:
+    def __call__(self, spec: AttentionSpec, query: Tensor, key_value: Tensor) -> Tensor:
         if len(self._requests) == 1:
-            return self._requests[0](site, query, key_value)
+            return self._requests[0](spec, query, key_value)
         shares = zip(
             self._requests, query.split(self._sizes), key_value.split(self._sizes), strict=True
         )
-        return torch.cat([attend(site, *share) for attend, *share in shares], dim=1)
+        return torch.cat([attend(spec, *share) for attend, *share in shares], dim=1)
 
 
 class _RequestAttention:
@@ -40,9 +40,9 @@ class _RequestAttention:
         self._biases: dict[tuple[int | None, int, int], Tensor] = {}
         self._bags: dict[torch.Size, tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, site: Site, query: Tensor, key_value: Tensor) -> Tensor:
-        rows, heads, size = self._rows, site.kv_heads, site.head_size
-        layer, key_value = self._layers[site.index], key_value.transpose(0, 1)
+    def __call__(self, spec: AttentionSpec, query: Tensor, key_value: Tensor) -> Tensor:
+        rows, heads, size = self._rows, spec.kv_heads, spec.head_size
+        layer, key_value = self._layers[spec.index], key_value.transpose(0, 1)
         layer.index_copy_(1, self._slots, key_value)
         query = query.view(rows, heads, -1, size).permute(1, 2, 0, 3)  # [heads, group, rows, size]
         # A CPU's fused bfloat16 kernel is twice as slow as oneDNN's products. But oneDNN compiles
@@ -50,42 +50,44 @@ class _RequestAttention:
         unfused = (
             layer.is_cpu
             and layer.dtype == torch.bfloat16
-            and (self._width >= _LONG_CONTEXT or rows * site.heads == heads)
+            and (self._width >= _LONG_CONTEXT or rows * spec.heads == heads)
         )
-        if unfused and site.softcap is None:
-            output = self._unfused(site, query, key_value[:heads, None], layer)
+        if unfused and spec.softcap is None:
+            output = self._unfused(spec, query, key_value[:heads, None], layer)
         else:
-            output = self._fused(site, query, layer)
+            output = self._fused(spec, query, layer)
         return output.view(query.shape).permute(2, 0, 1, 3).reshape(1, rows, -1)
 
-    def _fused(self, site: Site, query: Tensor, layer: Tensor) -> Tensor:
+    def _fused(self, spec: AttentionSpec, query: Tensor, layer: Tensor) -> Tensor:
         heads, group, rows, size = query.shape
         if rows <= _MOST_FOLDED_ROWS:
             # A group's heads become more queries, so the group reads its keys once.
             query = query.reshape(heads, 1, group * rows, size)
-        bias = self._bias(site, query.shape[2] // rows, self._width, query)
+        bias = self._bias(spec, query.shape[2] // rows, self._width, query)
         shape, strides = (heads, query.shape[1], self._width, size), (layer.stride(0), 0, size, 1)
         keys = layer.as_strided(shape, strides)
         values = layer.as_strided(shape, strides, heads * strides[0])
-        if site.softcap is None:
-            return F.scaled_dot_product_attention(query, keys, values, bias, scale=site.scale)
-        scores = torch.tanh((query @ keys.mT).float() * (site.scale / site.softcap)) * site.softcap
+        if spec.softcap is None:
+            return F.scaled_dot_product_attention(query, keys, values, bias, scale=spec.scale)
+        scores = torch.tanh((query @ keys.mT).float() * (spec.scale / spec.softcap)) * spec.softcap
         return (scores + bias).softmax(-1).to(values.dtype) @ values
 
-    def _unfused(self, site: Site, query: Tensor, own_keys: Tensor, layer: Tensor) -> Tensor:
+    def _unfused(
+        self, spec: AttentionSpec, query: Tensor, own_keys: Tensor, layer: Tensor
+    ) -> Tensor:
         """oneDNN takes only whole buffers, so this reads the store's zeroed spare slots too."""
         heads, _, rows, size = query.shape
         if rows > _MOST_FOLDED_ROWS:  # A prompt's chunk: worth a copy without the slots to come.
             layer = layer[:, : -(-self._width // _WIDTH_GRAIN) * _WIDTH_GRAIN].contiguous()
         keys, values = layer.chunk(2)
-        bias = self._bias(site, 1, layer.shape[1], query)
+        bias = self._bias(spec, 1, layer.shape[1], query)
         # Some models' scores share a term in the thousands, which would leave bfloat16 no digits.
         # Each query's score for itself is subtracted while the sums are still in float32.
         own = torch.linalg.vecdot(query, own_keys).unsqueeze(-1).contiguous()
 
         def attend(query: Tensor, own: Tensor, bias: Tensor) -> Tensor:
-            scores = torch.sub(bias, own, alpha=site.scale).view(heads, -1, bias.shape[1])
-            scores.baddbmm_(query.reshape(heads, -1, size), keys.mT, alpha=site.scale)
+            scores = torch.sub(bias, own, alpha=spec.scale).view(heads, -1, bias.shape[1])
+            scores.baddbmm_(query.reshape(heads, -1, size), keys.mT, alpha=spec.scale)
             return self._weighted_sum(scores.softmax(-1), values).view(query.shape)
 
         if rows <= _MOST_FOLDED_ROWS:
@@ -103,11 +105,11 @@ class _RequestAttention:
         table = values.flatten(0, 1)
         return torch.embedding_bag(table, slots, starts, per_sample_weights=weights.view(-1))[0]
 
-    def _bias(self, site: Site, repeats: int, width: int, like: Tensor) -> Tensor:
-        key = site.window, repeats, width
+    def _bias(self, spec: AttentionSpec, repeats: int, width: int, like: Tensor) -> Tensor:
+        key = spec.window, repeats, width
         if key not in self._biases:
             hidden = np.ones((repeats, self._rows, width), bool)
-            hidden[..., : self._width] = ~self._placement.mask(site.window)
+            hidden[..., : self._width] = ~self._placement.mask(spec.window)
             mask = upload(hidden.reshape(-1, width), like.device)
             self._biases[key] = like.new_zeros(mask.shape).masked_fill_(mask, -torch.inf)
         return self._biases[key]

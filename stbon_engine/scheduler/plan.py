@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from stbon_engine.runners.base import Rows
-from stbon_engine.scheduling.branch import LiveBranch
+from stbon_engine.scheduler.branch import LiveBranch
 
 if TYPE_CHECKING:
-    from stbon_engine.scheduling.request import Request
+    from stbon_engine.scheduler.request import Request
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""The paged pool, block tables, states of fixed size and shared prefixes."""

@@ -1,0 +1,1 @@
+"""Loading, patching, packing and quantizing a transformers model."""

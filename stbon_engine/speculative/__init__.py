@@ -1,0 +1,1 @@
+"""Proposing draft tokens, and what they cost."""
