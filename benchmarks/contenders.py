@@ -11,6 +11,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCrite
 from benchmarks.measuring import Contender, Run, clock, timed
 from stbon_engine import DecodingOptions, Engine
 from stbon_engine.model.loading import eos_ids
+from stbon_engine.rows import Rows
+from stbon_engine.runners.probe import run_step
 from stbon_engine.sampling.features import chain_of_embedding
 from stbon_engine.strategies.st_bon import distances
 
@@ -26,6 +28,14 @@ def stbon(engine: Engine, **options: Any) -> Contender:
         return Run(chunks[-1].result.usage.completion_tokens, end, first)
 
     return answer
+
+
+def all_logits(engine: Engine, tokens: list[int]) -> Tensor:
+    with engine.paused() as loop:
+        runner, cache = loop.runner, loop.runner.cache.new(len(tokens))
+        output = run_step(runner, [[Rows(cache, tokens, 0, outputs=len(tokens))]])
+        runner.cache.free(cache)
+        return runner.logits(output.states)
 
 
 class Transformers:

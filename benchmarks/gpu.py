@@ -1,170 +1,198 @@
-"""Check and time the CUDA path on random weights of real models' shapes. It needs no network."""
+"""Check and time the CUDA path on random weights of real models' shapes. It needs no network.
+
+Each row is printed as it is measured. Rows that would begin too late for the limit are skipped.
+"""
 
 import argparse
 import copy
-import gc
-import random
 import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # It runs from a bare checkout too.
 
-from benchmarks import measuring
-from benchmarks.contenders import Transformers, stbon
-from benchmarks.measuring import Contender
+from benchmarks import measuring, steering
+from benchmarks.contenders import Transformers, all_logits, stbon
+from benchmarks.measuring import Contender, Run
+from benchmarks.shapes import random_model, random_prompt
 from stbon_engine import Engine
 from stbon_engine.memory import peak_memory
 from stbon_engine.runners.agreement import disagreement
-from stbon_engine.runners.base import Rows
-from stbon_engine.speculative.ngram import MAX_DRAFT_TOKENS
 
-_FIELDS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "tie_word_embeddings",
-)
-SHAPES = {
-    "Llama-3-8B": ("llama", (128256, 4096, 14336, 32, 32, 8, False)),
-    "Qwen2.5-0.5B": ("qwen2", (151936, 896, 4864, 24, 14, 2, True)),
-    "toy": ("llama", (512, 64, 128, 2, 4, 2, False)),
-}
-ONE_SAMPLE = "`generate`, one sample"
+Lines = Iterator[tuple[str, str]]
+_SLOWEST_PART_SECONDS = 30
 
 
-def random_model(name: str, device: torch.device) -> tuple[Any, Any]:
-    """A model and a tokenizer with no end token, so that every answer has its full length."""
-    kind, sizes = SHAPES[name]
-    settings = dict(zip(_FIELDS, sizes, strict=True))
-    config = AutoConfig.for_model(kind, max_position_embeddings=8192, eos_token_id=None, **settings)
-    torch.manual_seed(0)
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return model, PreTrainedTokenizerFast(tokenizer_object=words)
+class Bench:
+    """One shape. On a CPU every size is cut down, to rehearse."""
 
+    def __init__(self, shape: str, device: torch.device) -> None:
+        self.device, self.on_gpu = device, device.type == "cuda"
+        self.cut = 1 if self.on_gpu else 10
+        self.model, tokenizer = random_model(shape, device, torch.bfloat16)
+        self.peer = Transformers(self.model, tokenizer)
+        bandwidth = measuring.bandwidth(device, 2**30 if self.on_gpu else 2**24)
+        self.floor = 1000 * measuring.step_bytes(self.model) / bandwidth
+        ours, before, start = copy.deepcopy(self.model), self.reserved(), time.perf_counter()
+        self.engine = Engine(
+            model=ours, tokenizer=tokenizer, take_weights=True, prefix_cache_bytes=0
+        )
+        self.load_seconds, self.workspace = time.perf_counter() - start, self.reserved() - before
+        self.prompt, self.length = random_prompt(100, 0), 300 // self.cut
 
-def random_prompt(length: int, seed: int) -> str:
-    return " ".join(f"w{word}" for word in random.Random(seed).choices(range(512), k=length))
+    def reserved(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self.device) if self.on_gpu else 0
 
+    def rate(self, run: Run) -> str:
+        ms = run.ms_per_token
+        return f"{1000 / ms:.0f} tokens/s, {ms:.2f} ms each, {self.floor / ms:.0%} of the floor"
 
-@torch.inference_mode()
-def check_and_time_steps(engine: Engine, model: Any, length: int, repeats: int) -> str:
-    """Compare a replayed step with plain transformers, and time steps with and without a draft."""
-    runner, device = engine.runner, engine.device
-    tokens = engine.encode(random_prompt(length + MAX_DRAFT_TOKENS + 1, seed=0))
-    expected = model(torch.tensor([tokens], device=device)).logits[0, length:]
-    cache = runner.new_cache(length)
-    trunk = range(length), range(-1, length - 1)
-    runner.step([Rows(cache, 0, tokens[:length], *trunk, outputs=0, is_prompt=True)])
+    def time(self, contender: Contender) -> Run:
+        contender(self.prompt, 4, 0)
+        return contender(self.prompt, self.length, 0)
 
-    def step(count: int) -> Any:
-        end = length + count
-        cache.keep([length - 1])
-        chain = range(length, end), range(length - 1, end - 1)
-        return runner.step([Rows(cache, length, tokens[length:end], *chain, count)]).logits
-
-    costs = []
-    for count in (1, MAX_DRAFT_TOKENS + 1):
-        step(count)  # A shape's first step is eager.
-        logits = step(count)
-        if problem := disagreement(logits, expected[:count]):
+    def start_up(self) -> Lines:
+        yield "Floor", f"{self.floor:.2f} ms a token"
+        kept = f"{self.workspace / 2**20:.0f} MiB kept for the graphs"
+        yield "Load, with its captures and checks", f"{self.load_seconds:.1f} s; {kept}"
+        yield "The first call", self.rate(stbon(self.engine)(self.prompt, self.length, 0))
+        tokens = self.engine.encode(random_prompt(65, 1))
+        with torch.inference_mode():
+            expected = self.model(torch.tensor([tokens], device=self.device)).logits[0]
+            problem = disagreement(all_logits(self.engine, tokens), expected)
+        if problem:
             raise SystemExit(f"The engine's logits differ from transformers': {problem}.")
-        times = [measuring.seconds(lambda n=count: step(n), device) for _ in range(repeats)]  # type: ignore[misc]
-        costs.append(1000 * sorted(times)[repeats // 2])
-    if device.type == "cuda" and not getattr(runner, "graphs", None):
-        raise SystemExit("The engine ran without CUDA graphs.")
-    error = (logits - expected).float().norm() / expected.float().norm()
-    return (
-        f"logits within {error:.1%} of transformers'; a step takes {costs[0]:.2f} ms, "
-        f"and {costs[1]:.2f} ms with {MAX_DRAFT_TOKENS} drafted tokens"
-    )
+        yield "Logits", "they agree with transformers'"
+
+    def alone(self) -> Lines:
+        for count, strategy in ((1, "st-bon"), (10, "st-bon"), (50, "st-bon"), (10, "vote")):
+            run = self.time(stbon(self.engine, best_of=count, strategy=strategy, draft=False))
+            yield f"Alone, {strategy} of {count}, undrafted", self.rate(run)
+
+    def drafted(self) -> Lines:
+        answers = steering.recorded()[: None if self.on_gpu else 1]
+        for draft in (False, True):
+            run = measuring.total([steering.steered(self.engine, a, draft=draft) for a in answers])
+            yield f"Best of 10, steered along real answers, {draft=}", self.rate(run)
+
+    def load(self) -> Lines:
+        for calls, count in ((8, 10), (32, 10), (128, 10), (128, 1)):
+            prompts = [random_prompt(100, seed) for seed in range(max(calls // self.cut, 2))]
+            with self.busy_seconds() as busy:
+                start = time.perf_counter()
+                results = self.engine.batch(prompts, best_of=count, max_tokens=self.length // 2)
+                seconds = time.perf_counter() - start
+            rate = sum(result.usage.completion_tokens for result in results) / seconds
+            share = f", the device in steps {busy() / seconds:.0%} of the time" * self.on_gpu
+            yield f"{len(prompts)} calls at once, best of {count}", f"{rate:.0f} tokens/s{share}"
+
+    def long_prompts(self) -> Lines:
+        size, config = 8192 // self.cut**2, self.model.config
+        matrix = torch.randn(size, size, dtype=torch.bfloat16, device=self.device)
+        best = min(measuring.seconds(lambda: matrix @ matrix, self.device) for _ in range(10))
+        layers = sum(parameter.numel() for parameter in self.model.model.layers.parameters())
+        for length in (500 // self.cut, 2000 // self.cut, 8000 // self.cut):
+            call, prompt = stbon(self.engine, best_of=1), random_prompt(length, 2)
+            seconds = min(call(prompt, 1, 0).seconds for _ in range(2))
+            attention = config.num_hidden_layers * config.hidden_size * length
+            rate = 2 * length * (layers + attention) / seconds
+            share = f"{rate * best / (2 * size**3):.0%} of the matrix rate"
+            yield (
+                f"A prompt of {length}",
+                f"{1000 * seconds:.0f} ms, {rate / 1e12:.0f} TFLOP/s, {share}",
+            )
+
+    def memory(self) -> Lines:
+        peaks = []
+        for contender in (stbon(self.engine, best_of=20), self.peer.samples(20)):
+            with peak_memory(self.device) as peak:
+                contender(self.prompt, 500 // self.cut, 0)
+            peaks.append(peak.bytes / 2**20)
+        yield "A call's peak memory, 20 samples", "{:.0f} MiB; `generate` {:.0f}".format(*peaks)
+
+    def peers(self) -> Lines:
+        yield "`generate`, one sample", self.rate(self.time(self.peer.samples()))
+        yield "Plain ST-BoN, best of 10", self.rate(self.time(self.peer.plain_st_bon(10)))
+
+    def compiled_peer(self) -> Lines:
+        contender = self.peer.samples(cache_implementation="static")
+        contender(self.prompt, self.length, 0)
+        yield (
+            "`generate`, one sample, compiled with a static cache",
+            self.rate(self.time(contender)),
+        )
+
+    @contextmanager
+    def busy_seconds(self) -> Iterator[Callable[[], float]]:
+        """The device's time from the start of each step's work to its end."""
+        runner, events = self.engine.runner, list[Any]()
+
+        def mark() -> None:
+            if self.on_gpu:
+                events.append(event := torch.cuda.Event(enable_timing=True))
+                event.record()
+
+        def forward(*given: Any, real: Any = runner.forward) -> Any:
+            mark()
+            return real(*given)
+
+        def sample(*given: Any, real: Any = runner.sample) -> Any:
+            read = real(*given)
+            mark()
+            return read
+
+        def total() -> float:
+            measuring.clock(self.device)
+            pairs = zip(events[::2], events[1::2], strict=False)
+            return sum(start.elapsed_time(end) for start, end in pairs) / 1000
+
+        with patch.object(runner, "forward", forward), patch.object(runner, "sample", sample):
+            yield total
 
 
-def measure(name: str, device: torch.device, bandwidth: float) -> tuple[list[list[str]], str]:
-    on_gpu = device.type == "cuda"
-    prompt_length, answer_length = (100, 500) if on_gpu else (20, 30)
-    model, tokenizer = random_model(name, device)
-    floor = 1000 * measuring.step_bytes(model) / bandwidth
-    peer = Transformers(model, tokenizer)
-    engine = Engine(
-        model=copy.deepcopy(model), tokenizer=tokenizer, take_weights=True, prefix_cache_bytes=0
-    )
-    ours = {f"stbon, best of {n}": stbon(engine, best_of=n, draft=False) for n in (1, 10, 20, 50)}
-    compiled = "`generate`, one sample, compiled with a static cache"
-    contenders: dict[str, Contender] = {
-        **ours,
-        ONE_SAMPLE: peer.samples(),
-        "plain ST-BoN, best of 10": peer.plain_st_bon(10),
-        "`generate`, 10 samples": peer.samples(10),
-        "`generate`, 20 samples": peer.samples(20),
-        compiled: peer.samples(cache_implementation="static"),
-    }
-    prompts = [random_prompt(prompt_length, seed) for seed in range(3)]
-    kept, memory = {}, {}
-    runs: dict[str, measuring.Run] = {}
-    # Graphs' buffers and static caches outlive a call, so they are counted with its peak.
-    for label, contender in contenders.items():
-        before = _allocated(device)
-        for _ in range(2 if label == compiled else 1):
-            contender(prompts[0], answer_length if label == compiled else 30, 0)
-        kept[label] = _allocated(device) - before
-    for label, contender in contenders.items():
-        with peak_memory(device) as peak:
-            runs |= measuring.in_turns({label: contender}, prompts[1:2], answer_length)
-        graphs = sum(kept[other] for other in list(ours)[: list(contenders).index(label) + 1])
-        memory[label] = peak.bytes + (graphs if label in ours else kept[label])
-    again = {label: contenders[label] for label in (*ours, ONE_SAMPLE, compiled)}
-    for label, run in measuring.in_turns(again, prompts[2:], answer_length).items():
-        runs[label] = min(run, runs[label], key=lambda run: run.seconds)
-    note = check_and_time_steps(engine, model, prompt_length + answer_length // 2, repeats=21)
-    engine.close()
-    rows = [
-        [
-            name,
-            label,
-            f"{1000 / run.ms_per_token:.0f}",
-            f"{runs[ONE_SAMPLE].ms_per_token / run.ms_per_token:.2f}x",
-            f"{floor / run.ms_per_token:.0%}",
-            f"{1000 * run.first_token:.0f}",
-            f"{memory[label] / 2**20:.0f}",
-        ]
-        for label, run in runs.items()
-    ]
-    return rows, f"{name}: the floor is {floor:.2f} ms a token; {note}."
-
-
-def _allocated(device: torch.device) -> int:
-    gc.collect()
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+def rows(shapes: list[str], device: torch.device, deadline: float) -> Iterator[list[str]]:
+    """Ours come first for every shape, so that a slow peer costs none of them."""
+    benches = {}
+    for parts in (
+        (Bench.start_up, Bench.alone, Bench.drafted, Bench.load, Bench.long_prompts),
+        (Bench.memory, Bench.peers),
+        (Bench.compiled_peer,),
+    ):
+        for shape in shapes:
+            for part in parts:
+                margin = _SLOWEST_PART_SECONDS * (3 if part is Bench.compiled_peer else 1)
+                if time.monotonic() + margin > deadline:
+                    yield [shape, part.__name__, "skipped for time"]
+                    continue
+                if shape not in benches:
+                    benches[shape] = Bench(shape, device)
+                yield from ([shape, *line] for line in part(benches[shape]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU at toy size")
-    rehearse = parser.parse_args().rehearse
-    if not rehearse and not torch.cuda.is_available():
+    parser.add_argument("--seconds", type=float, default=290, help="the limit for the whole run")
+    args = parser.parse_args()
+    if not args.rehearse and not torch.cuda.is_available():
         parser.error("no CUDA GPU was found; --rehearse runs on the CPU")
-    device = torch.device("cpu" if rehearse else "cuda")
+    device = torch.device("cpu" if args.rehearse else "cuda")
     # cuDNN's attention compiles for each new length, which would slow `generate` unfairly.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    bandwidth = measuring.bandwidth(device, 2**24 if rehearse else 2**30)
-    results = [measure(name, device, bandwidth) for name in SHAPES if (name == "toy") == rehearse]
-    measuring.print_table(
-        f"{measuring.hardware(device)}; bfloat16; {bandwidth / 1e9:.0f} GB/s measured",
-        ["Shape", "Contender", "Tokens/s", "Speed", "Of floor", "First text, ms", "Memory, MiB"],
-        [row for rows, _ in results for row in rows],
-    )
-    print("", *(note for _, note in results), sep="\n")
+    shapes = ["toy"] if args.rehearse else ["Llama-3-8B", "Qwen2.5-0.5B"]
+    with measuring.no_fallbacks():
+        measuring.print_table(
+            f"{measuring.hardware(device)}; bfloat16",
+            ["Shape", "Work", "Result"],
+            rows(shapes, device, time.monotonic() + args.seconds),
+        )
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
 """Time contenders in turns, measure the bandwidth floor, and print tables."""
 
 import itertools
+import logging
 import math
 import platform
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import TypeVar
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -91,6 +95,18 @@ def step_bytes(model: PreTrainedModel) -> int:
     """The weights that one step reads. An untied embedding is only looked up."""
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     return sum(p.nbytes for p in model.parameters() if p is head or p is not embedding)
+
+
+@contextmanager
+def no_fallbacks() -> Iterator[None]:
+    """Exit with an error if the engine warned: the figures would be of another path."""
+    warnings = BufferingHandler(capacity=sys.maxsize)
+    warnings.setLevel(logging.WARNING)
+    handlers, logger = [warnings, logging.StreamHandler()], logging.getLogger("stbon")
+    with patch.object(logger, "handlers", logger.handlers + handlers):
+        yield
+    if warnings.buffer:
+        raise SystemExit(f"The engine fell back or retried: {warnings.buffer[0].getMessage()}")
 
 
 def hardware(device: torch.device) -> str:

@@ -30,6 +30,10 @@ def prompt_of(at: Setting, tokens: int) -> str:
     return at.text_of(tokens - at.engine.count_tokens(_QUESTION)) + _QUESTION
 
 
+def token_mib(engine: Engine) -> float:
+    return engine.runner.cache.bytes_for(1024) / 1024 / 2**20
+
+
 def peak_mib(at: Setting, contender: Contender, prompt: str, seed: int) -> float:
     with peak_memory(at.device) as peak:
         contender(prompt, at.max_tokens, seed)
@@ -42,7 +46,7 @@ def memory(at: Setting, *, run_peer: bool) -> None:
     for count in (10, 20):
         # On a CPU, the first call also makes and keeps oneDNN's code for each number of rows.
         ours = [peak_mib(at, stbon(engine, best_of=count), prompt, seed) for seed in (0, 1)]
-        theirs = count * (99 + at.max_tokens) * engine.runner.token_bytes / 2**20
+        theirs = count * (99 + at.max_tokens) * token_mib(engine)
         if run_peer:
             theirs = peak_mib(at, peer.samples(count), prompt, 0)
         cells = [f"{peak:.0f} ({1 - peak / theirs:.1%} less)" for peak in ours]
@@ -83,7 +87,7 @@ def plot(at: Setting, path: Path) -> None:
             race = (trace.split_step or 0) + len(trace.votes) - 1
             nodes = {tuple(branch[:end]) for branch in trace.branches for end in range(1, race)}
             tokens = result.usage.prompt_tokens + max(len(nodes), at.max_tokens)
-            needs.append(tokens * engine.runner.token_bytes / 2**20)
+            needs.append(tokens * token_mib(engine))
             rows.append([count, length, *(f"{row[-1]:.1f}" for row in (times, peaks, needs))])
         time_axes.plot(list(points), times, "o-")
         time_axes.set(ylabel="Seconds", ylim=0)

@@ -14,11 +14,10 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks import measuring, setting
-from benchmarks.contenders import SAMPLING, stbon
+from benchmarks.contenders import SAMPLING, all_logits, stbon
 from benchmarks.measuring import in_turns, timed
 from benchmarks.setting import Setting
 from stbon_engine import Engine
-from stbon_engine.runners.base import Rows
 
 Lines = Iterator[tuple[str, str]]
 
@@ -120,14 +119,6 @@ def constraints(at: Setting) -> Lines:
 
 @torch.inference_mode()
 def int8(at: Setting) -> Lines:
-    def log_probabilities(engine: Engine, tokens: list[int]) -> torch.Tensor:
-        count, runner = len(tokens), engine.runner
-        chain = range(count), range(-1, count - 1)
-        rows = Rows(runner.new_cache(count), 0, tokens, *chain, count, is_prompt=True)
-        logits = runner.step([rows]).logits
-        assert logits is not None
-        return logits.float().log_softmax(-1)
-
     with at.load(quantize="int8", prefix_cache_bytes=0) as small:
         small.generate("Hello!", max_tokens=4)
         runs = in_turns({"full": stbon(at.engine), "int8": stbon(small)}, at.prompts, at.max_tokens)
@@ -140,7 +131,7 @@ def int8(at: Setting) -> Lines:
         del at.peer  # It is no longer at the engine's precision.
         exact = exact.log_softmax(-1)
         for name, engine in (("unquantized", at.engine), ("int8", small)):
-            ours = log_probabilities(engine, tokens)
+            ours = all_logits(engine, tokens).float().log_softmax(-1)
             divergence = (exact.exp() * (exact - ours)).sum(-1).mean()
             same = (exact.argmax(-1) == ours.argmax(-1)).float().mean()
             yield (

@@ -17,7 +17,7 @@ from stbon_engine.model.loading import load_config
 from stbon_engine.model.packing import release_checkpoint
 from stbon_engine.options import DEFAULT_MODEL
 
-_PROMPTS = [
+PROMPTS = [
     "A baker makes 14 trays of 12 rolls, sells 97 and packs the rest in bags of 5. How many full "
     "bags are there, and how many rolls are left over? Solve it step by step.",
     "Explain to a new programmer why a hash table lookup is usually fast.",
@@ -40,7 +40,7 @@ class Setting:
         share_one_heap()
         self.model_id: str = args.model
         self.max_tokens: int = args.max_tokens
-        self.texts = _PROMPTS
+        self.texts = PROMPTS
         if args.prompts:
             task = read_task(args.prompts, template=args.template)
             self.texts = [item.prompt for item in task.items[args.skip :]]

@@ -134,4 +134,6 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with measuring.no_fallbacks():
+        status = main()
+    sys.exit(status)

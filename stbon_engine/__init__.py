@@ -20,8 +20,7 @@ from stbon_engine.options import DecodingOptions, LoadingOptions, RequestOptions
 from stbon_engine.results import Chunk, InvalidToolCall, Result, ToolCall, Trace, Usage
 
 if TYPE_CHECKING:
-    from stbon_engine.engine import Engine
-    from stbon_engine.sharing import shared_engine
+    from stbon_engine.engine import Engine, shared_engine
 
 __all__ = [
     "BaseEngine",
@@ -52,5 +51,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # torch and transformers take seconds to import, and `stbon --help` needs neither.
     if name in ("Engine", "shared_engine"):
-        return getattr(import_module("stbon_engine.sharing"), name)
+        return getattr(import_module("stbon_engine.engine"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,6 +2,8 @@
 
 import math
 import mmap
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stbon_engine import private
 from stbon_engine.errors import OptionError
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -33,10 +36,7 @@ def choose_dtype(name: str, stored: object, device: torch.device) -> torch.dtype
     if stored is not torch.bfloat16 and stored is not torch.float16:
         return torch.float32
     if device.type == "cpu":
-        native = torch.backends.mkldnn.is_available() and (
-            torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        )
-        return torch.bfloat16 if native else torch.float32
+        return torch.bfloat16 if private.cpu_has_bfloat16() else torch.float32
     if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.float16
     return stored
@@ -61,17 +61,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def returnable_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Zeros whose memory goes back when they are freed.
+def returnable_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU, its pages take memory once they are written, and go back when it is freed.
 
-    On a CPU, malloc would keep the pages, and a cache that grows would leave a trail of them.
+    malloc would keep them, and a cache that grows would leave a trail.
     """
-    if device.type != "cpu":
-        return torch.zeros(shape, dtype=dtype, device=device)
+    if device.type != "cpu" or 0 in shape:
+        return torch.empty(shape, dtype=dtype, device=device)
     try:
         pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(error.strerror) from error
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):  # One written slot would take 2 MiB for each head.
+        with suppress(OSError):  # The kernel has no huge pages.
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
@@ -81,3 +84,17 @@ def upload(array: NDArray[Any], device: torch.device, into: Tensor | None = None
     if queued := device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=queued) if into is None else into.copy_(tensor, queued)
+
+
+def download(tensor: Tensor) -> Callable[[], NDArray[Any]]:
+    """Start a copy to the host. On CUDA, reading it does not wait for work that is queued later."""
+    if not tensor.is_cuda:
+        return tensor.to("cpu", copy=True).numpy
+    copy, done = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    done.record()
+
+    def read() -> NDArray[Any]:
+        done.synchronize()
+        return copy.numpy()
+
+    return read

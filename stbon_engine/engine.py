@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from os import PathLike, fspath
 from typing import Any
@@ -13,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from stbon_engine.base import BaseEngine, Prompt
 from stbon_engine.devices import free_bytes
 from stbon_engine.errors import OptionError
+from stbon_engine.loop import StepLoop
 from stbon_engine.model import loading
 from stbon_engine.model.packing import weight_bytes
 from stbon_engine.options import LoadingOptions, RequestOptions, parse_options
@@ -20,8 +22,9 @@ from stbon_engine.prompting import PreparedPrompt, Prompter
 from stbon_engine.results import Chunk
 from stbon_engine.runners.base import Runner
 from stbon_engine.runners.selection import choose_runner
+from stbon_engine.scheduler.limits import StepLimits
 from stbon_engine.scheduler.request import Request
-from stbon_engine.scheduler.scheduler import Scheduler
+from stbon_engine.sharing import Shared
 from stbon_engine.strategies import Question, Strategy, make_strategy
 from stbon_engine.stream import OutputStream
 from stbon_engine.worker import Worker
@@ -56,7 +59,7 @@ class Engine(BaseEngine):
         model: PreTrainedModel | None,
         tokenizer: PreTrainedTokenizerBase | None,
         take_weights: bool,
-    ) -> Scheduler:
+    ) -> StepLoop:
         options, read = self.loading, None
         if model is None:
             assert self.model_id is not None
@@ -83,20 +86,23 @@ class Engine(BaseEngine):
             vocab_size=runner.vocab_size,
         )
         torch.cuda.empty_cache()
-        budget = options.cache_bytes or free_bytes(runner.device) // 2
-        prefix_bytes = options.prefix_cache_bytes
-        return Scheduler(runner, budget, budget // 2 if prefix_bytes is None else prefix_bytes)
+        cache, prefix_bytes = runner.cache, options.prefix_cache_bytes
+        cache.budget = options.cache_bytes or free_bytes(runner.device) // 2
+        cache.prefix_budget = cache.budget // 2 if prefix_bytes is None else prefix_bytes
+        return StepLoop(runner, StepLimits.of(options, runner.device.type))
 
     @property
     def context_window(self) -> int:
         return self._context_window
 
     @property
-    def runner(self) -> Runner[Any]:
-        """For benchmarks and tests, which may step it while no request is running."""
-        self._worker.check_usable()
-        assert self._worker.scheduler is not None
-        return self._worker.scheduler.runner
+    def runner(self) -> Runner:
+        """For benchmarks and tests."""
+        return self._worker.usable_loop().runner
+
+    def paused(self) -> AbstractContextManager[StepLoop]:
+        """For benchmarks and tests, which step the loop by hand while its thread is held."""
+        return self._worker.paused()
 
     @property
     def closed(self) -> bool:
@@ -120,15 +126,23 @@ class Engine(BaseEngine):
         strategy: Strategy | None = None,
     ) -> None:
         """A `strategy` object takes the place of the one that the options name."""
-        self._worker.check_usable()
+        self._worker.usable_loop()
+        self._worker.submit(self.request(stream, prompt, options, strategy))
+
+    def request(
+        self,
+        stream: OutputStream,
+        prompt: Prompt,
+        options: RequestOptions,
+        strategy: Strategy | None = None,
+    ) -> Request:
+        """Templates, tokenizing, grammars and a reward model's load take the caller's thread."""
         prepared = self._prompter.prepare(prompt, options)
         if options.best_of == 1 or options.temperature == 0:
             strategy = None
         elif strategy is None:
             strategy = make_strategy(options, _question(prompt, prepared))
-        self._worker.submit(
-            Request(stream, prepared, options, strategy, self._eos_ids, self._context_window)
-        )
+        return Request(stream, prepared, options, strategy, self._eos_ids, self._context_window)
 
     def close(self) -> None:
         self._worker.close()
@@ -146,11 +160,17 @@ class Engine(BaseEngine):
 
     def __reduce__(self) -> tuple[Callable[..., "Engine"], tuple[str, LoadingOptions]]:
         """An engine is pickled as the way to load it, less the hub token."""
-        from stbon_engine.sharing import shared_engine
-
         if self.model_id is None:
             raise TypeError("An engine built on a model object cannot be pickled: use a model_id.")
         return shared_engine, (self.model_id, self.loading.model_copy(update={"token": None}))
+
+
+_shared = Shared(Engine)
+
+
+def shared_engine(model_id: str, loading: LoadingOptions) -> Engine:
+    """One engine for each model and set of loading options, so that the weights load once."""
+    return _shared.get(model_id, loading)
 
 
 def _question(prompt: Prompt, prepared: PreparedPrompt) -> Question:

@@ -67,6 +67,8 @@ class LoadingOptions(BaseModel):
     """The budget of the key-value cache. By default, a share of the memory that is free."""
     prefix_cache_bytes: int | None = Field(default=None, ge=0)
     """The part of the budget that finished requests may keep for later ones. 0 keeps nothing."""
+    max_batch_tokens: int | None = Field(default=None, ge=16, le=8192)
+    """The rows of one step. By default, 2,048 on CUDA and 512 elsewhere."""
     revision: str | None = None
     token: Annotated[SecretStr, AfterValidator(_sendable)] | None = Field(
         default=None, exclude=True, repr=False

@@ -1,91 +1,110 @@
-"""The one thread that loads a model and runs its steps."""
+"""The one thread that loads a model and runs its step loop."""
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 
 from stbon_engine.errors import EngineClosedError, GenerationError
+from stbon_engine.loop import StepLoop
 from stbon_engine.openmp import release_team
 from stbon_engine.scheduler.request import Request
-from stbon_engine.scheduler.scheduler import Scheduler
+
+_POLL_SECONDS = 0.02
+"""While requests are held but none can run, it looks this often for cancelled ones."""
 
 
 class Worker:
-    def __init__(self, make_scheduler: Callable[[], Scheduler]) -> None:
+    def __init__(self, make_loop: Callable[[], StepLoop]) -> None:
         self.closed = False
-        self.scheduler: Scheduler | None = None
+        self._loop: StepLoop | None = None
         self._process = os.getpid()
-        self._wake = threading.Condition()
+        self._submitting, self._stepping = threading.RLock(), threading.Lock()
         ready: Future[None] = Future()
         self._thread = threading.Thread(
-            target=self._live, args=([make_scheduler], ready), name="stbon", daemon=True
+            target=self._live, args=([make_loop], ready), name="stbon", daemon=True
         )
         self._thread.start()
         try:
             ready.result()
         except BaseException:
-            self.closed = True  # After Ctrl-C, the thread ends as soon as its load does.
+            self._stop()  # After Ctrl-C, the thread ends as soon as its load does.
             raise
 
     @property
     def forked(self) -> bool:
         return os.getpid() != self._process
 
-    def check_usable(self) -> None:
+    def usable_loop(self) -> StepLoop:
         if self.forked:
             raise EngineClosedError(
                 "This engine was loaded before a fork, and its thread did not survive it. "
                 "Load the model in the child, or use multiprocessing's 'spawn' method."
             )
-        if self.closed:
+        if (loop := self._loop) is None or self.closed:
             raise EngineClosedError("The engine is closed.")
-        if threading.current_thread() is self._thread:
+        # Its request holds cache that the new one might wait for.
+        if loop.judges.is_this_thread or threading.current_thread() is self._thread:
             raise GenerationError("A scoring function cannot call the engine that is running it.")
+        return loop
 
     def submit(self, request: Request) -> None:
         release_team()
-        with self._wake:
-            self.check_usable()
-            assert self.scheduler is not None
-            self.scheduler.queues.submit(request)
-            self._wake.notify()
+        with self._submitting:
+            loop = self.usable_loop()
+            loop.queues.submit(request)
+            loop.wake.set()
+
+    @contextmanager
+    def paused(self) -> Iterator[StepLoop]:
+        with self._stepping, torch.inference_mode():
+            yield (loop := self.usable_loop())
+            loop.wake.set()
 
     def close(self) -> None:
         if self.forked:
             return
-        with self._wake:
-            self.closed = True
-            self._wake.notify()
+        self._stop()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _stop(self) -> None:
+        with self._submitting:
+            self.closed = True
+        if loop := self._loop:
+            loop.wake.set()
+
     @torch.inference_mode()
-    def _live(self, makers: list[Callable[[], Scheduler]], ready: Future[None]) -> None:
+    def _live(self, makers: list[Callable[[], StepLoop]], ready: Future[None]) -> None:
         try:
-            self.scheduler = scheduler = makers.pop()()
+            self._loop = loop = makers.pop()()
         except BaseException as error:
             ready.set_exception(error)
             return
         ready.set_result(None)
-        while self._wait_for_work(scheduler):
-            try:
-                scheduler.step()
-            except BaseException as error:  # No caller may be left waiting.
-                scheduler.queues.fail_all(lambda error=error: _step_failure(error))  # type: ignore[misc]
-        scheduler.queues.fail_all(
-            lambda: EngineClosedError("The engine was closed during the request.")
-        )
-        self.scheduler = None
+        while not self.closed:
+            if not self._step(loop):
+                release_team()
+                loop.wake.wait(_POLL_SECONDS if loop.queues.busy else None)
+                loop.wake.clear()
+        loop.abandon(partial(EngineClosedError, "The engine was closed during the request."))
+        self._loop = None
 
-    def _wait_for_work(self, scheduler: Scheduler) -> bool:
-        if not scheduler.queues.busy:
-            release_team()
-        with self._wake:
-            self._wake.wait_for(lambda: self.closed or scheduler.queues.busy)
-            return not self.closed
+    def _step(self, loop: StepLoop) -> bool:
+        with self._stepping:
+            try:
+                if loop.step():
+                    return True
+                if not loop.queues.busy:
+                    loop.runner.cache.evict_prefixes()
+                    loop.runner.cache.trim()
+            except BaseException as error:  # No caller may be left waiting.
+                loop.abandon(partial(_step_failure, error))
+        return False
 
 
 def _step_failure(cause: BaseException) -> GenerationError:

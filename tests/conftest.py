@@ -1,3 +1,5 @@
+import logging
+import re
 import signal
 from contextlib import ExitStack
 
@@ -45,3 +47,24 @@ def make_engine():
 def ctrl_c_interrupts():
     """A shell starts background jobs with Ctrl-C ignored, and some tests press it."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def warned():
+    """A fallback or retry logs a warning, and fails any test that does not expect it.
+
+    `warned(pattern)` expects those that match, and counts them.
+    """
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+
+    def expect(pattern):
+        before = len(messages)
+        messages[:] = [text for text in messages if not re.search(pattern, text, re.DOTALL)]
+        return before - len(messages)
+
+    logging.getLogger("stbon").addHandler(handler)
+    yield expect
+    logging.getLogger("stbon").removeHandler(handler)
+    assert not messages, "Unexpected warnings"

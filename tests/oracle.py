@@ -1,5 +1,6 @@
 """ST-BoN recomputed naively, with plain transformers and none of the engine's code."""
 
+import hashlib
 import itertools
 from collections import Counter
 
@@ -87,3 +88,47 @@ def assert_is_st_bon(model, result, eos_ids=(2,), max_tokens=None, **settings):
     for index, tokens in enumerate(trace.branches):
         if index != winner and index not in ended:
             assert len(tokens) == split + len(votes) - 1
+
+
+TIE = 2e-5
+"""How near a draw must be to the border between two tokens for float32's rounding to decide it."""
+
+
+def is_tie(model, tokens, choices, chance, temperature=0.7, top_k=20, top_p=0.95, penalty=1.0):
+    """Whether logits that differ only by rounding can draw each of `choices` after `tokens`."""
+    logits = forward(model, tokens)[0][-1].double().cpu()
+    seen = logits[tokens]
+    logits[tokens] = torch.where(seen < 0, seen * penalty, seen / penalty)
+    noise = torch.randn(200, len(logits), generator=torch.Generator().manual_seed(0))
+    drawn = set()
+    for nudged in logits + TIE * noise:
+        scores, ranked = nudged.topk(top_k if temperature else 1)
+        running = (scores / (temperature or 1)).softmax(0).cumsum(0)
+        nucleus = running[: int((running < top_p).sum()) + 1]
+        drawn.add(int(ranked[min(int((nucleus <= chance * nucleus[-1]).sum()), len(nucleus) - 1)]))
+    return drawn >= set(choices)
+
+
+def assert_same_tokens(model, prompt, ours, theirs, seed, branch, **settings):
+    """They agree as far as the shorter goes, or first differ at a proven tie. Says which."""
+    for at, choices in enumerate(zip(ours, theirs, strict=False)):
+        if choices[0] != choices[1]:
+            digest = hashlib.blake2b(f"{seed} {branch} {at}".encode(), digest_size=3).digest()
+            chance = int.from_bytes(digest) / 2**24
+            assert is_tie(model, prompt + ours[:at], choices, chance, **settings), (at, choices)
+            return False
+    return True
+
+
+def assert_same_samples(model, ours, theirs, *, seed, **options):
+    """Two seeded results are the same, unless a draw in them is a proven tie."""
+    settings = {name: options[name] for name in ("temperature", "top_k") if name in options}
+    settings["penalty"] = options.get("repetition_penalty", 1.0)
+    pairs = enumerate(zip(ours.trace.branches, theirs.trace.branches, strict=True))
+    same = [
+        assert_same_tokens(model, ours.prompt_token_ids, *pair, seed, branch, **settings)
+        for branch, pair in pairs
+    ]
+    if all(same):
+        assert (ours.text, ours.trace.branches) == (theirs.text, theirs.trace.branches)
+        assert ours.trace.votes == theirs.trace.votes

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from stbon_engine.cache.storage import Buffer
+
 IMPLEMENTATION = "stbon"
 
 
@@ -14,9 +16,8 @@ IMPLEMENTATION = "stbon"
 class AttentionSpec:
     """One attention layer of a model."""
 
-    index: int
-    index_tensor: Tensor
-    """The index again. Compiled code reads this one, so one compilation serves every layer."""
+    cache: Buffer
+    """[key heads + value heads, slots, head size]"""
     heads: int
     kv_heads: int
     head_size: int

@@ -1,7 +1,5 @@
 """A transformers model in two halves: the layers, and the head that gives logits."""
 
-import copy
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,7 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from stbon_engine import private
 from stbon_engine.attention.spec import Attention, AttentionSpec
+
+_MOST_STACKED_ROWS = 32
 
 
 class Decoder:
@@ -19,46 +20,43 @@ class Decoder:
         self.specs, self.layers = specs, layers
         self.dtype, self.device = model.dtype, model.device
         self.width: int = model.config.get_text_config(decoder=True).hidden_size
+        self.levels = len(layers) + 1
         self._body = model.base_model
         # The model's own forward scales and caps the logits, so it runs with its layers cut out.
-        self._head = copy.copy(model)
-        self._head._modules = {**model._modules, model.base_model_prefix: _GivenStates()}
+        self._head = private.with_children(model, **{model.base_model_prefix: _GivenStates()})
 
-    def new_hidden(self, rows: int) -> Tensor:
-        shape = (len(self.layers) + 1, rows, self.width)
+    def new_states(self, rows: int, *, hidden: bool) -> Tensor:
+        shape = (self.levels if hidden else 1, rows, self.width)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def states(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        attention: Attention,
-        picks: Tensor | None = None,
-        hidden: Tensor | None = None,
-    ) -> Tensor:
-        """Each row's final state. Every layer's state of the rows `picks` goes into `hidden`."""
+    def run(
+        self, tokens: Tensor, positions: Tensor, attention: Attention, picks: Tensor, out: Tensor
+    ) -> None:
+        """Write the states of the rows `picks` into `out`: each layer's, or only the final one."""
+        # For few rows, one copy of them all takes less time than one pick for each layer.
+        stacks = len(tokens) <= _MOST_STACKED_ROWS
+        levels: list[Tensor] = []
 
-        def pick_into(level: Tensor) -> Callable[[Any, tuple[Tensor, ...]], None]:
-            def pick(_: Any, inputs: tuple[Tensor, ...]) -> None:
-                if picks is None or inputs[0].shape[2:] != level.shape[1:]:
-                    raise ValueError("its hidden states are not all one row of one width")
-                torch.index_select(inputs[0][0], 0, picks, out=level)
-
-            return pick
+        def pick(_: Any, inputs: tuple[Tensor, ...]) -> None:
+            if inputs[0].shape[2:] != out.shape[2:]:
+                raise ValueError("its hidden states are not all one row of one width")
+            states = inputs[0][0]
+            if not stacks:
+                states = torch.index_select(states, 0, picks, out=out[len(levels)])
+            levels.append(states)
 
         with ExitStack() as hooks:
-            if hidden is not None:
-                for layer, level in zip(self.layers, hidden[:-1], strict=True):
-                    hooks.enter_context(layer.register_forward_pre_hook(pick_into(level)))
-            states = self._body(
+            for layer in self.layers if len(out) > 1 else ():
+                hooks.enter_context(layer.register_forward_pre_hook(pick))
+            final = self._body(
                 input_ids=tokens[None],
                 position_ids=positions[None],
                 use_cache=False,
                 stbon_attention=attention,
             )[0]
-        if hidden is not None:
-            pick_into(hidden[-1])(None, (states,))
-        return states[0]
+        pick(None, (final,))
+        if stacks:
+            out.copy_(torch.stack(levels).index_select(1, picks))
 
     def logits(self, states: Tensor) -> Tensor:
         return self._head.forward(inputs_embeds=states[None]).logits[0]

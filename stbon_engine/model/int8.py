@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stbon_engine import private
 from stbon_engine.model.fusion import Block
 
 Product = Callable[[Tensor], Tensor]
@@ -56,24 +57,15 @@ def _step_size(rows: Tensor) -> Tensor:
 
 
 def _onednn_product(weight: Tensor, scale: Tensor) -> Product:
-    packed = torch.ops.onednn.qlinear_prepack(weight, [16, weight.shape[1]])
-    zero_points = torch.zeros_like(scale, dtype=torch.long)
-    multiply = torch.ops.onednn.qlinear_pointwise.default
-
-    def product(rows: Tensor) -> Tensor:
-        # Signed input takes oneDNN's reference kernel, which is hundreds of times slower.
-        unsigned = rows.add_(128).to(torch.uint8)
-        return multiply(
-            unsigned, 1.0, 128, packed, scale, zero_points, None, 1.0, 0, rows.dtype, "none", [], ""
-        )
-
-    return _in_two_bytes(product)
+    multiply = private.onednn_int8_product(weight, scale)
+    # Signed input takes oneDNN's reference kernel, which is hundreds of times slower.
+    return _in_two_bytes(lambda rows: multiply(rows.add_(128).to(torch.uint8)))
 
 
 def _integer_product(weight: Tensor, scale: Tensor) -> Product:
     def product(rows: Tensor) -> Tensor:
         padded = F.pad(rows.to(torch.int8), (0, 0, 0, 16))  # CUDA needs more than 16 rows.
-        return torch._int_mm(padded, weight.T)[: len(rows)] * scale
+        return private.int8_by_int8(padded, weight)[: len(rows)] * scale
 
     return _in_two_bytes(product)
 
@@ -85,7 +77,7 @@ def _widening_product(weight: Tensor, scale: Tensor) -> Product:
 
     def product(rows: Tensor) -> Tensor:
         # Only its bfloat16 form is vectorized on every processor.
-        return torch._weight_int8pack_mm(F.pad(rows.bfloat16(), padding), weight, ones) * scale
+        return private.floats_by_int8(F.pad(rows.bfloat16(), padding), weight, ones) * scale
 
     return product
 

@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
+from stbon_engine import private
 from stbon_engine.model.fusion import Block
 
 _FBGEMM_BLOCK = 512
@@ -27,12 +28,11 @@ class PackedLinear(Block):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)
+        self.weight = private.onednn_pack(weight)
         self.bias, self.stored_bytes = bias, weight.nbytes
-        self._multiply = torch.ops.mkldnn._linear_pointwise.default
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._multiply(x, self.weight, self.bias, "none", [], "")
+        return private.onednn_linear(x, self.weight, self.bias)
 
 
 class HalfStoredLinear(Block):
@@ -44,11 +44,10 @@ class HalfStoredLinear(Block):
         outputs, inputs = weight.shape
         self.stored_bytes = 2 * outputs * (inputs + -inputs % _FBGEMM_BLOCK)
         own_bias = None if bias is None else bias.detach().clone()  # Not a view of the checkpoint.
-        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), own_bias)
-        self._multiply = torch.ops.quantized.linear_dynamic_fp16.default
+        self._multiply = private.fbgemm_half_product(weight, own_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._multiply(x, self._packed)
+        return self._multiply(x)
 
 
 def _fits_half(weight: Tensor) -> bool:

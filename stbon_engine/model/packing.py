@@ -1,6 +1,5 @@
 """Lay the weights out for the device. Each matrix replaces its source, so none is held twice."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from stbon_engine import private
 from stbon_engine.model.fusion import MergedLinear
 from stbon_engine.model.int8 import Int8Linear
 from stbon_engine.model.linears import HalfStoredLinear, PackedLinear, best_linear
@@ -86,10 +86,7 @@ def _pack_head(model: PreTrainedModel) -> None:
 def _view_blocks(packed: Tensor, weight: Tensor) -> Tensor | None:
     """The packed memory as a plain tensor, if its layout is one that gives the rows back."""
     (rows, width), lane = weight.shape, 4 // weight.itemsize
-    memory = (ctypes.c_char * torch.ops.mkldnn._nbytes(packed)).from_address(
-        torch.ops.mkldnn.data_ptr(packed)
-    )
-    values = torch.frombuffer(memory, dtype=weight.dtype)
+    values = private.onednn_memory(packed)
     tokens = torch.cat((torch.arange(min(rows, 128)), torch.linspace(0, rows - 1, 128).long()))
     for block in (64, 48, 32, 24, 16, 8):
         count = -(-rows // block)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
+from stbon_engine import private
 from stbon_engine.attention.spec import IMPLEMENTATION, AttentionSpec
+from stbon_engine.cache.storage import Buffer
 
 _SURVEY = "stbon_survey"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
@@ -25,14 +27,13 @@ def twin(model: Module) -> Module:
     configs: dict[int, Any] = {}
 
     def copied(module: Any) -> Any:
-        new = object.__new__(type(module))
-        for name, value in vars(module).items():
+        children = {name: copied(child) for name, child in module.named_children()}
+        new = private.with_children(module, **children)
+        for name, value in vars(new).items():
             if isinstance(value, PreTrainedConfig):
-                value = copy.deepcopy(value, configs)
+                vars(new)[name] = copy.deepcopy(value, configs)
             elif isinstance(value, dict | set):
-                value = copy.copy(value)
-            vars(new)[name] = value
-        new._modules.update({name: copied(child) for name, child in module.named_children()})
+                vars(new)[name] = copy.copy(value)
         return new
 
     return copied(model).eval()
@@ -58,7 +59,7 @@ def check_plain(model: PreTrainedModel) -> None:
     kinds = unusual_layers(config)
     places = set(getattr(model, "hf_device_map", {}).values())
     refusals = {
-        "it has its own attention code": not model._supports_attention_backend,
+        "it has its own attention code": not private.takes_registered_attention(model),
         f"it has layers of kind {kinds}": kinds,
         "its rotary embedding depends on the length": rope_switch_length(config) is not None,
         "its attention is not causal": getattr(config, "use_bidirectional_attention", 0) is True,
@@ -77,10 +78,10 @@ def install_attention(model: PreTrainedModel) -> tuple[list[AttentionSpec], nn.M
     """Switch the model to our attention. Returns its attention specs and its decoder layers."""
     config = model.config.get_text_config(decoder=True)
     calls: list[tuple[nn.Module, AttentionSpec]] = []
-    config._attn_implementation = _SURVEY
+    private.set_attention(config, _SURVEY)
     token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     model.base_model(input_ids=token, position_ids=token, use_cache=False, stbon_calls=calls)
-    config._attn_implementation = IMPLEMENTATION
+    private.set_attention(config, IMPLEMENTATION)
 
     modules = [module for module, _ in calls]
     stacks = [
@@ -92,8 +93,8 @@ def install_attention(model: PreTrainedModel) -> tuple[list[AttentionSpec], nn.M
     ]
     if not stacks:
         raise UnsupportedModelError("its layers do not each call attention once")
-    for module, spec in calls:
-        if spec.window != _configured_window(config, spec.index):
+    for layer, (module, spec) in enumerate(calls):
+        if spec.window != _configured_window(config, layer):
             raise UnsupportedModelError("its sliding window is not passed to its attention")
         vars(module)["stbon_spec"] = spec
     for module in model.modules():
@@ -125,10 +126,9 @@ def _record(
         raise UnsupportedModelError(f"its attention takes {sorted(unknown)}")
     if attention_mask is not None or key.shape != value.shape:
         raise UnsupportedModelError("its attention has its own mask or head layout")
-    index, (_, heads, _, size) = len(stbon_calls), query.shape
+    _, heads, _, size = query.shape
     spec = AttentionSpec(
-        index=index,
-        index_tensor=torch.tensor([index], device=query.device),
+        cache=Buffer(2 * key.shape[1], size, value.dtype, value.device),
         heads=heads,
         kv_heads=key.shape[1],
         head_size=size,

@@ -1,113 +1,124 @@
-"""What the scheduler asks of a model.
-
-A request's tokens form a tree: the prompt is its trunk, and branches and drafts grow from that.
-Each token that has been through the model is a numbered *node*, and sees only its ancestors.
-"""
+"""What the step loop asks of a model: run the rows, then sample."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from itertools import pairwise
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-ROOT = -1
-"""The parent of a prompt's first token. The prompt's nodes are numbered by their positions."""
-MAX_ROWS = 512
-"""The most rows in a step: enough to be bound by arithmetic, with small activations."""
+from stbon_engine.cache.manager import CacheManager
+from stbon_engine.devices import download, upload
+from stbon_engine.rows import MAX_OUTPUTS, StepRows
+from stbon_engine.sampling.features import add_hidden
+from stbon_engine.sampling.metadata import ROW, SamplerOutput, SamplingMetadata
+from stbon_engine.sampling.processors import process
+from stbon_engine.sampling.sampler import SamplerShape, sample
 
-
-class RequestCache(ABC):
-    """The model's state for one request's nodes."""
-
-    @property
-    @abstractmethod
-    def nbytes(self) -> int: ...
-
-    @abstractmethod
-    def keep(
-        self, tips: Collection[int], *, ended: Collection[int] = (), shrink: bool = False
-    ) -> None:
-        """Forget all but these nodes and their ancestors. Only `tips` may be parents from now on.
-
-        The `ended` ones serve only the prefix cache, so a cache that has none may drop them.
-        With `shrink` the memory goes back to the allocator; without, later nodes reuse it.
-        """
-
-
-Cache = TypeVar("Cache", bound=RequestCache)
+_MOST_CPU_LOGITS = 2**23
 
 
 @dataclass
-class Rows(Generic[Cache]):
-    """One request's share of a step. Row `i` becomes node `first_node + i`."""
+class ModelOutput:
+    """One entry for each output row. It is valid until the next step."""
 
-    cache: Cache
-    first_node: int
-    tokens: Sequence[int]
-    positions: Sequence[int]
-    parents: Sequence[int]
-    """Each row's parent: a kept node, or an earlier row."""
-    outputs: int
-    """How many rows, counted from the end, need logits."""
-    hidden: bool = False
-    """Whether those rows need their hidden states too."""
-    is_prompt: bool = False
-    """The rows are one run of the prompt, and only the last will be a parent."""
-    paused: Collection[int] = ()
-    """Nodes that a later step will still need."""
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    @property
-    def output_nodes(self) -> range:
-        end = self.first_node + len(self)
-        return range(end - self.outputs, end)
+    states: Tensor
+    """[outputs, any]: what `Runner.logits` takes."""
+    hidden: Tensor | None
+    """[layers + 1, outputs, width], at least if any row asked for it."""
 
 
-@dataclass
-class StepOutput:
-    """Both are valid until the next step, and None if no row asked for them."""
+class Runner(ABC):
+    """On a GPU, `forward` and `sample` only queue the work."""
 
-    logits: Tensor | None  # [rows that need logits, vocabulary]
-    hidden: Tensor | None  # [layers + 1, rows that need hidden states, width]
-
-    def split(self, batch: Sequence[Rows[Any]]) -> Iterator["StepOutput"]:
-        """Each request's share."""
-        start = hidden_start = 0
-        for rows in batch:
-            logits = hidden = None
-            if self.logits is not None and rows.outputs:
-                logits = self.logits[start : (start := start + rows.outputs)]
-            if self.hidden is not None and rows.hidden:
-                hidden = self.hidden[
-                    :, hidden_start : (hidden_start := hidden_start + rows.outputs)
-                ]
-            yield StepOutput(logits, hidden)
-
-    def clone(self) -> "StepOutput":
-        parts = (self.logits, self.hidden)
-        return StepOutput(*(None if part is None else part.clone() for part in parts))
-
-
-class Runner(ABC, Generic[Cache]):
     name: str
-    device: torch.device
-    vocab_size: int
-    token_bytes: int
-    """The cache memory that one node takes."""
-    chunks_prompts: bool
+    chunks_prompts = True
     """Whether a prompt may be split over steps."""
-    takes_trees: bool
-    """Whether branches share their prompt's cache, and a step may hold drafted trees and several
-    requests, and be run again."""
+    max_draft_depth = 0
+    """With 0, a sequence takes one token a step after its prompt."""
+    overlaps = False
+    """Whether a step may be queued before the last one's tokens have been read."""
+
+    def __init__(self, cache: CacheManager, device: torch.device, vocab_size: int) -> None:
+        self.cache, self.device, self.vocab_size = cache, device, vocab_size
+        self.drawn = torch.zeros(MAX_OUTPUTS, dtype=torch.long, device=device)
+        """If it overlaps, the token that each output row of the last step drew."""
 
     @abstractmethod
-    def new_cache(self, prompt_length: int) -> Cache:
-        """An empty cache. It takes no memory before its first step."""
+    def forward(self, batch: StepRows) -> ModelOutput:
+        """The rows must have been appended to their caches."""
 
     @abstractmethod
-    def step(self, batch: Sequence[Rows[Cache]]) -> StepOutput:
-        """Run the rows. On a GPU this only queues the work."""
+    def logits(self, states: Tensor) -> Tensor: ...
+
+    def sample(
+        self, batch: StepRows, output: ModelOutput, metadata: SamplingMetadata
+    ) -> Callable[[], SamplerOutput]:
+        """Gives the way to read the result, which waits for this step and no later one."""
+        samples = features = None
+        if len(metadata.draws):
+            samples = download(self.draw(output.states, metadata))
+        if output.hidden is not None and (table := self._sums_table(batch)).size:
+            features = download(self.features(output.hidden, table, metadata.last_layer))
+
+        def read() -> SamplerOutput:
+            drawn = samples() if samples else np.zeros((3, 0))
+            summed = features() if features else np.zeros((0, 1), np.float32)
+            return SamplerOutput(
+                drawn[0].astype(np.int64).tolist(),
+                logprobs=drawn[1].tolist(),
+                certainties=drawn[2].tolist(),
+                features=summed[:, 0].tolist(),
+                last_layers=summed[:, 1:] if metadata.last_layer else None,
+            )
+
+        return read
+
+    def draw(self, states: Tensor, metadata: SamplingMetadata) -> Tensor:
+        shape = SamplerShape.of(metadata.draws, signals=metadata.signals)
+        # On a CPU, a full step's logits would be most of the memory beyond the cache.
+        size = max(_MOST_CPU_LOGITS // self.vocab_size, 1) if states.is_cpu else MAX_OUTPUTS
+        borders = range(0, len(states) + size, size)
+        cuts = metadata.draws[:, ROW].searchsorted(borders)
+        parts = []
+        for first, (start, stop) in zip(borders, pairwise(cuts), strict=False):
+            if start < stop:
+                draws = metadata.draws[start:stop].copy()
+                draws[:, ROW] -= first
+                logits = self.logits(states[first : first + size])
+                edited = process(logits, metadata.edits, first)
+                parts.append(self._sample(logits, edited, upload(draws, self.device), shape, first))
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+
+    def features(self, hidden: Tensor, table: NDArray[np.int64], last_layer: bool) -> Tensor:
+        return add_hidden(self.sums, hidden, upload(table, self.device), last_layer=last_layer)
+
+    @property
+    def sums(self) -> Tensor:
+        return self.cache.sums.buffers[0].tensor
+
+    def _sample(
+        self, logits: Tensor, edited: Tensor, draws: Tensor, shape: SamplerShape, first: int = 0
+    ) -> Tensor:
+        samples = sample(logits, edited, draws, shape)
+        if self.overlaps:
+            self.drawn[first:].index_copy_(0, draws[:, ROW].long(), samples[0].long())
+        return samples
+
+    def _sums_table(self, batch: StepRows) -> NDArray[np.int64]:
+        """For `add_hidden`. A sequence's first sum is zeroed here."""
+        table, fresh, outputs = list[int | None](), [], 0
+        for group in batch:
+            for rows in group:
+                outputs += rows.outputs
+                if rows.hidden and (sums := rows.cache.sums):
+                    if sums.source is None:
+                        fresh.append(sums.target)
+                    source = sums.target if sums.source is None else sums.source
+                    table += (outputs - 1, source, sums.target)
+        if fresh:
+            self.sums.index_fill_(1, upload(np.array(fresh), self.device), 0)
+        return np.array(table, np.int64).reshape(-1, 3).T.copy()

@@ -1,12 +1,34 @@
 """Record a function's CUDA kernels once, and replay them with one launch."""
 
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakSet
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from stbon_engine.devices import upload
+
 Step = Callable[[], Tensor]
+Capture = Callable[[Step], Step]
+
+
+class Graph:
+    """A function of fixed shapes, which reads all that changes from one table on the device."""
+
+    def __init__(self, capture: Capture, run: Callable[[Tensor], Tensor], table: Tensor) -> None:
+        """It runs once on `table` as it is given, which must do no harm."""
+        self._table = table
+        self._replay = capture(lambda: run(table))
+
+    def __call__(self, table: NDArray[Any]) -> Tensor:
+        upload(table, self._table.device, into=self._table)
+        return self._replay()
+
+
+def uncaptured(step: Step) -> Step:
+    return step
 
 
 class GraphCapture:

@@ -1,24 +1,23 @@
-"""The fast runner: transformers' model classes over our attention and KV store."""
+"""The fast runner: transformers' model classes over our attention and paged cache."""
 
-import functools
-from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stbon_engine.attention.eager import EagerAttention
-from stbon_engine.cache.kv_store import KVLayout, KVStore, Placement
+from stbon_engine.attention.metadata import AttentionMetadata, attention_metadata
+from stbon_engine.cache.manager import CacheManager
+from stbon_engine.cache.pool import BlockPool
+from stbon_engine.cache.storage import Buffer
+from stbon_engine.cache.tables import BLOCK_SIZE, BlockTable, SlidingTable
 from stbon_engine.devices import upload
 from stbon_engine.model.decoder import Decoder
-from stbon_engine.runners.base import Rows, Runner, StepOutput
-
-# cuDNN's attention compiles again for each new length.
-_without_cudnn = functools.partial(
-    sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-)
+from stbon_engine.rows import Rows, StepRows
+from stbon_engine.runners.base import ModelOutput, Runner
+from stbon_engine.speculative.ngram import MAX_DRAFT_TOKENS
 
 
 @dataclass
@@ -27,48 +26,92 @@ class FlatStep:
 
     tokens: list[int]
     positions: list[int]
-    placements: list[Placement]
-    hidden_rows: list[int]
+    picks: list[int]
+    """The row of each output."""
+    hidden: bool
+    attention: dict[int | None, AttentionMetadata]
+    """For each sliding window."""
 
 
-class FastRunner(Runner[KVStore]):
+class FastRunner(Runner):
     name = "fast"
-    chunks_prompts = True
-    takes_trees = True
 
     def __init__(self, decoder: Decoder, vocab_size: int) -> None:
-        self.decoder, self.device, self.vocab_size = decoder, decoder.device, vocab_size
-        shapes = [(spec.kv_heads, spec.head_size) for spec in decoder.specs]
-        self._layout = KVLayout(shapes, decoder.dtype, decoder.device)
-        self.token_bytes = self._layout.token_bytes
+        self.decoder = decoder
+        self._windows = list(dict.fromkeys(spec.window for spec in decoder.specs))
+        kinds = []
+        for window in self._windows:
+            pool = BlockPool(BLOCK_SIZE, [s.cache for s in decoder.specs if s.window == window])
+            kinds.append(
+                partial(SlidingTable, pool, window) if window else partial(BlockTable, pool)
+            )
+        sums = Buffer(decoder.levels, decoder.width, torch.float32, decoder.device)
+        super().__init__(CacheManager(kinds, sums), decoder.device, vocab_size)
+        # A draft token must have all the drafts before it in its window.
+        self.max_draft_depth = min(window or MAX_DRAFT_TOKENS + 1 for window in self._windows) - 1
+        self.overlaps = decoder.device.type == "cuda"
 
-    def new_cache(self, prompt_length: int) -> KVStore:
-        return KVStore(self._layout, prompt_length)
+    def forward(self, batch: StepRows) -> ModelOutput:
+        flat, endings = self._flatten(batch)
+        states = self.run_layers(flat)
+        for output, rows in endings:
+            assert rows.ending is not None
+            if rows.tokens:
+                rows.ending.states = states[0 if rows.hidden else -1 :, output].clone()
+            else:
+                levels = min(len(states), len(rows.ending.states))
+                states[-levels:, output] = rows.ending.states[-levels:]
+        return ModelOutput(states[-1], states if flat.hidden else None)
 
-    def step(self, batch: Sequence[Rows[KVStore]]) -> StepOutput:
-        flat = FlatStep([], [], [], [])
-        output_rows: list[int] = []
-        for rows in batch:
-            flat.tokens += rows.tokens
-            flat.positions += rows.positions
-            flat.placements.append(rows.cache.place(rows))
-            outputs = range(len(flat.tokens) - rows.outputs, len(flat.tokens))
-            output_rows += outputs
-            if rows.hidden:
-                flat.hidden_rows += outputs
-        states, hidden = self.run_layers(flat)
-        if not output_rows:
-            return StepOutput(None, None)
-        if len(output_rows) < len(states):
-            states = states[upload(np.array(output_rows), self.device)]
-        return StepOutput(self.decoder.logits(states), hidden)
+    def logits(self, states: Tensor) -> Tensor:
+        return self.decoder.logits(states)
 
-    def run_layers(self, flat: FlatStep) -> tuple[Tensor, Tensor | None]:
-        """Every row's final state, and every layer's state of the rows that want them."""
-        count, picked = len(flat.tokens), len(flat.hidden_rows)
-        inputs = upload(np.array(flat.tokens + flat.positions + flat.hidden_rows), self.device)
-        tokens, positions, picks = inputs.split([count, count, picked])
-        hidden = self.decoder.new_hidden(picked) if picked else None
-        attention = EagerAttention(flat.placements, self.device)
-        with _without_cudnn() if self.device.type == "cuda" else nullcontext():
-            return self.decoder.states(tokens, positions, attention, picks, hidden), hidden
+    def run_layers(self, flat: FlatStep) -> Tensor:
+        """The outputs' states, [layers + 1 or 1, outputs, width]."""
+        states = self.decoder.new_states(len(flat.picks), hidden=flat.hidden)
+        if count := len(flat.tokens):
+            inputs = upload(np.array(flat.tokens + flat.positions + flat.picks), self.device)
+            tokens, positions, picks = inputs.split([count, count, len(flat.picks)])
+            attention = EagerAttention(flat.attention)
+            self.decoder.run(self.resolved(tokens), positions, attention, picks, states)
+        return states
+
+    def resolved(self, tokens: Tensor) -> Tensor:
+        """With the tokens that the last step drew in their places."""
+        if not self.overlaps:
+            return tokens
+        return tokens.where(tokens >= 0, self.drawn.index_select(0, (~tokens).clamp_min(0)))
+
+    def _flatten(self, batch: StepRows) -> tuple[FlatStep, list[tuple[int, Rows]]]:
+        """The step, and the output of each prompt that saves or reads its ending."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        picks: list[int] = []
+        endings, hidden = [], False
+        for group in batch:
+            hidden |= group[0].hidden
+            for rows in group:
+                if rows.ending:
+                    endings.append((len(picks), rows))
+                if len(rows.tokens) == rows.outputs == 1:
+                    picks.append(len(tokens))
+                    positions.append(rows.position)
+                else:
+                    end = len(tokens) + len(rows.tokens)
+                    picks += range(end - rows.outputs, end) if rows.tokens else [0]
+                    positions += _positions(rows)
+                tokens += rows.tokens
+        attention = {
+            window: attention_metadata(batch, kind, window)
+            for kind, window in enumerate(self._windows)
+        }
+        return FlatStep(tokens, positions, picks, hidden, attention), endings
+
+
+def _positions(rows: Rows) -> list[int] | range:
+    if not rows.parents:
+        return range(rows.position, rows.position + len(rows.tokens))
+    positions = [rows.position]
+    for parent in rows.parents[1:]:
+        positions.append(positions[parent] + 1)
+    return positions

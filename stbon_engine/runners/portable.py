@@ -2,53 +2,73 @@
 
 import copy
 import inspect
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from stbon_engine.cache.manager import CacheManager
+from stbon_engine.cache.pool import BlockPool
+from stbon_engine.cache.storage import Buffer
+from stbon_engine.cache.tables import BLOCK_SIZE, Table
 from stbon_engine.model.survey import rope_switch_length, unusual_layers
-from stbon_engine.runners.base import ROOT, RequestCache, Rows, Runner, StepOutput
+from stbon_engine.rows import Rows, StepRows
+from stbon_engine.runners.base import ModelOutput, Runner
+
+_COUNTED_BYTES = 2**10
 
 
-@dataclass(eq=False)
 class _Batch:
     """Sequences of one length in one transformers cache."""
 
-    nodes: list[int]
-    tokens: Tensor  # [sequences, length]
-    cache: Any = None
+    def __init__(self, tokens: Tensor, cache: Any) -> None:
+        self.tokens, self.cache = tokens, cache  # [sequences, length]
+        self.members: dict[_Member, int] = {}
 
-    def select(self, nodes: list[int]) -> None:
-        """Keep, repeat and reorder the sequences."""
-        if nodes != self.nodes:
-            index = torch.tensor([self.nodes.index(node) for node in nodes])
-            self.nodes, self.tokens = nodes, self.tokens[index]
-            if self.cache is not None:
-                self.cache.reorder_cache(index)
+    def narrowed_to(self, members: Sequence["_Member"]) -> "_Batch":
+        """A batch with a sequence for each of these, in order. Any others keep this one."""
+        index = [self.members.pop(member) for member in members]
+        batch = _Batch(
+            self.tokens[index], copy.deepcopy(self.cache) if self.members else self.cache
+        )
+        if batch.cache is not None and index != list(range(len(self.tokens))):
+            batch.cache.reorder_cache(torch.tensor(index))
+        for place, member in enumerate(members):
+            member.batch, batch.members[member] = batch, place
+        return batch
 
 
-class BatchedCache(RequestCache):
-    """One batch, or more while some branches are paused at other lengths."""
+class _Member(Table):
+    """A sequence's place in a batch. Its blocks only count the memory, of which none is shared."""
 
-    def __init__(self, token_bytes: int) -> None:
-        self._token_bytes = token_bytes
-        self.batches = [_Batch([ROOT], torch.zeros(1, 0, dtype=torch.long))]
+    def __init__(self, pool: BlockPool, token_bytes: int, state_bytes: int) -> None:
+        super().__init__(pool)
+        self._token_bytes, self._state_bytes, self._length = token_bytes, state_bytes, 0
+        self.batch = _Batch(torch.zeros(1, 0, dtype=torch.long), None)
+        self.batch.members[self] = 0
 
-    @property
-    def nbytes(self) -> int:
-        return sum(batch.tokens.numel() for batch in self.batches) * self._token_bytes
+    def blocks_for(self, tokens: int) -> int:
+        return -(-(tokens * self._token_bytes + self._state_bytes) // self.pool.block_bytes)
 
-    def keep(
-        self, tips: Collection[int], *, ended: Collection[int] = (), shrink: bool = False
-    ) -> None:
-        self.batches = [batch for batch in self.batches if set(batch.nodes) & set(tips)]
-        for batch in self.batches:
-            batch.select([node for node in batch.nodes if node in tips])
+    def blocks_needed(self, count: int) -> int:
+        return max(self.blocks_for(self._length + count) - len(self.blocks), 0)
+
+    def append(self, count: int) -> None:
+        self._length += count
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin.blocks, self.batch.members[twin] = [], self.batch.members[self]
+        return twin
+
+    def free(self) -> None:
+        super().free()
+        del self.batch.members[self], self.batch
 
 
 def input_device(model: PreTrainedModel) -> torch.device:
@@ -56,14 +76,14 @@ def input_device(model: PreTrainedModel) -> torch.device:
     return model.device if model.device.type != "meta" else torch.device("cpu")
 
 
-class PortableRunner(Runner[BatchedCache]):
+class PortableRunner(Runner):
+    """Each request has its own forward pass."""
+
     name = "portable"
-    takes_trees = False
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
+        self._model, self.device = model, input_device(model)
         config = model.config.get_text_config(decoder=True)
-        self.device = input_device(model)
         # Some recurrent layers start afresh when they are given several tokens.
         self.chunks_prompts = not unusual_layers(config)
         self._rope_switch = rope_switch_length(config)
@@ -73,61 +93,50 @@ class PortableRunner(Runner[BatchedCache]):
         self._last_logits_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
         self._takes_positions = "position_ids" in parameters
 
-        trial = _Batch([ROOT], torch.zeros(1, 0, dtype=torch.long))
-        self.vocab_size = self._extend(trial, [[0]], hidden=False).logits.shape[-1]
+        trial = _Batch(torch.zeros(1, 0, dtype=torch.long), None)
+        logits, hidden = self._extend(trial, [[0]], hidden=True)
         if not hasattr(trial.cache, "reorder_cache"):
             raise TypeError("its cache cannot be forked into branches")
-        # Recurrent layers have a state of fixed size, and no keys.
-        keys = [getattr(layer, "keys", None) for layer in getattr(trial.cache, "layers", ())]
-        self.token_bytes = 2 * sum(key.nbytes for key in keys if isinstance(key, Tensor))
+        assert hidden is not None
+        token_bytes, state_bytes = _sizes(trial.cache)
+        unit = max(BLOCK_SIZE * token_bytes, state_bytes // BLOCK_SIZE, _COUNTED_BYTES)
+        member = partial(_Member, BlockPool(1, [], unit), token_bytes, state_bytes)
+        sums = Buffer(len(hidden), hidden.shape[2], torch.float32, self.device)
+        super().__init__(CacheManager([member], sums), self.device, logits.shape[-1])
 
-    def new_cache(self, prompt_length: int) -> BatchedCache:
-        return BatchedCache(self.token_bytes)
+    def forward(self, batch: StepRows) -> ModelOutput:
+        found = {id(rows): rest for group in batch for rows, *rest in self._forward(group)}
+        outputs = [found[id(rows)] for group in batch for rows in group if rows.outputs]
+        if not outputs:
+            return ModelOutput(torch.empty(0), None)
+        logits, states = zip(*outputs, strict=True)
+        if (some := next((own for own in states if own is not None), None)) is not None:
+            some = torch.stack([some if own is None else own for own in states], dim=1)
+        return ModelOutput(torch.stack(logits), some)
 
-    def step(self, batch: Sequence[Rows[BatchedCache]]) -> StepOutput:
-        (rows,) = batch
-        order, outputs = self._prefill(rows) if rows.is_prompt else self._decode(rows)
-        if not rows.outputs:
-            return StepOutput(None, None)
-        back = torch.tensor(order).argsort().to(self.device)
-        logits = torch.cat([output.logits[:, -1].to(self.device) for output in outputs])[back]
-        if not rows.hidden:
-            return StepOutput(logits, None)
-        hidden = [self._last_states(output.hidden_states) for output in outputs]
-        return StepOutput(logits, torch.cat(hidden, dim=1)[:, back])
+    def logits(self, states: Tensor) -> Tensor:
+        return states
 
-    def _last_states(self, levels: Sequence[Tensor]) -> Tensor:
-        # Gemma 3n has several streams, of which the first is the main one. OPT's last is narrower.
-        states = [(level[0] if level.dim() == 4 else level)[:, -1] for level in levels]
-        width = max(state.shape[1] for state in states)
-        return torch.stack([F.pad(s.to(self.device), (0, width - s.shape[1])) for s in states])
+    def _forward(self, group: Sequence[Rows]) -> Iterator[tuple[Rows, Any, Any]]:
+        """One batch, or more after some branches were paused at other lengths."""
+        by_batch: dict[_Batch, dict[_Member, Rows]] = defaultdict(dict)
+        for rows in group:
+            member = cast(_Member, rows.cache.tables[0])
+            by_batch[member.batch][member] = rows
+        for source, members in by_batch.items():
+            batch, tokens = source.narrowed_to(list(members)), [r.tokens for r in members.values()]
+            if group[0].hidden and len(tokens[0]) > 1:
+                # transformers returns the states of every position, so the last one goes alone.
+                self._extend(batch, [own[:-1] for own in tokens], hidden=False)
+                tokens = [own[-1:] for own in tokens]
+            logits, hidden = self._extend(batch, tokens, group[0].hidden)
+            for place, rows in enumerate(members.values()):
+                yield rows, logits[place], None if hidden is None else hidden[:, place]
 
-    def _prefill(self, rows: Rows[BatchedCache]) -> tuple[list[int], list[Any]]:
-        (batch,) = rows.cache.batches
-        tokens = list(rows.tokens)
-        if rows.hidden and rows.outputs and len(tokens) > 1:
-            # transformers returns the states of every position, so the last one goes alone.
-            self._extend(batch, [tokens[:-1]], hidden=False)
-            tokens = tokens[-1:]
-        batch.nodes = [rows.first_node + len(rows) - 1]
-        return [0], [self._extend(batch, [tokens], hidden=rows.hidden and rows.outputs > 0)]
-
-    def _decode(self, rows: Rows[BatchedCache]) -> tuple[list[int], list[Any]]:
-        order, outputs = [], []
-        for batch in list(rows.cache.batches):
-            own = [row for row, parent in enumerate(rows.parents) if parent in batch.nodes]
-            if not own:
-                continue
-            if waiting := [node for node in batch.nodes if node in rows.paused]:
-                rows.cache.batches.append(copy.deepcopy(batch))
-                rows.cache.batches[-1].select(waiting)
-            batch.select([rows.parents[row] for row in own])
-            batch.nodes = [rows.first_node + row for row in own]
-            order += own
-            outputs.append(self._extend(batch, [[rows.tokens[row]] for row in own], rows.hidden))
-        return order, outputs
-
-    def _extend(self, batch: _Batch, tokens: list[list[int]], hidden: bool) -> Any:
+    def _extend(
+        self, batch: _Batch, tokens: list[list[int]], hidden: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The last position's logits and hidden states."""
         new, length = torch.tensor(tokens), batch.tokens.shape[1]
         batch.tokens = torch.cat((batch.tokens, new), dim=1)
         if self._rope_switch and length <= self._rope_switch < batch.tokens.shape[1]:
@@ -143,4 +152,22 @@ class PortableRunner(Runner[BatchedCache]):
             **extras,
         )
         batch.cache = getattr(output, self._cache_name, None)
-        return output
+        logits = output.logits[:, -1].to(self.device, copy=True)
+        return logits, self._last_states(output.hidden_states) if hidden else None
+
+    def _last_states(self, levels: Sequence[Tensor]) -> Tensor:
+        # Gemma 3n has several streams, of which the first is the main one. OPT's last is narrower.
+        states = [(level[0] if level.dim() == 4 else level)[:, -1] for level in levels]
+        width = max(state.shape[1] for state in states)
+        return torch.stack([F.pad(s.to(self.device), (0, width - s.shape[1])) for s in states])
+
+
+def _sizes(cache: Any) -> tuple[int, int]:
+    """From a cache of one token: the bytes of its keys and values, and of its recurrent states."""
+    sizes = [0, 0]
+    for layer in getattr(cache, "layers", ()):
+        for name, held in vars(layer).items():
+            tensors = held.values() if isinstance(held, dict) else [held]
+            size = sum(each.nbytes for each in tensors if isinstance(each, Tensor) and each.dim())
+            sizes[name not in ("keys", "values")] += size
+    return sizes[0], sizes[1]

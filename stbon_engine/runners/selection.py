@@ -1,8 +1,8 @@
 """Give a model the fastest runner that can show it computes the same as transformers."""
 
+import gc
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from transformers import PreTrainedModel
@@ -12,17 +12,14 @@ from stbon_engine.errors import ModelLoadError, OptionError
 from stbon_engine.model.decoder import Decoder
 from stbon_engine.model.fusion import fuse_blocks
 from stbon_engine.model.packing import pack_weights, release_checkpoint
-from stbon_engine.model.survey import (
-    check_plain,
-    install_attention,
-    twin,
-)
+from stbon_engine.model.survey import check_plain, install_attention, twin
 from stbon_engine.options import LoadingOptions
 from stbon_engine.runners.base import Runner
-from stbon_engine.runners.capture import GraphCapture
+from stbon_engine.runners.capture import Capture, GraphCapture, uncaptured
 from stbon_engine.runners.fast import FastRunner
 from stbon_engine.runners.portable import PortableRunner
 from stbon_engine.runners.probe import Probe
+from stbon_engine.scheduler.limits import StepLimits
 
 logger = logging.getLogger("stbon")
 
@@ -33,7 +30,7 @@ def choose_runner(
     reload: Callable[[], PreTrainedModel] | None,
     *,
     owned: bool,
-) -> Runner[Any]:
+) -> Runner:
     """An `owned` model may be taken apart, and `reload` gives it again. Any other is left as is."""
     if options.runner != "portable":
         damaged = False
@@ -47,7 +44,7 @@ def choose_runner(
             reason = f"{type(model).__name__} cannot take the fast runner: {error}"
             if options.runner == "fast" or options.quantize or (damaged and reload is None):
                 raise ModelLoadError(reason) from error
-        logger.info("%s. It takes the portable one.", reason)
+        logger.warning("%s. It takes the portable one.", reason)
         if damaged and reload:
             model.to_empty(device="meta")
             model = reload()
@@ -62,23 +59,46 @@ def choose_runner(
 
 
 def _fast_runner(model: PreTrainedModel, options: LoadingOptions, *, owned: bool) -> FastRunner:
-    probe = Probe(model)
+    probe = Probe(model, quantized=options.quantize is not None)
     specs, layers = install_attention(model.eval())
     fuse_blocks(layers)
     if owned or options.quantize:
         pack_weights(model, layers, int8=options.quantize == "int8")
     if owned and model.device.type == "cpu":
         release_checkpoint(model)
-    runner = FastRunner(Decoder(model, specs, layers), probe.vocab_size)
-    probe.check(runner, quantized=options.quantize is not None)
-    if runner.device.type == "cuda" and options.cuda_graphs and not _routes_on_host(model):
+    decoder = Decoder(model, specs, layers)
+    most_rows = StepLimits.of(options, model.device.type).most_rows
+    for loss, capture, compiled in _gpu_paths(model, options):
         try:
             from stbon_engine.runners.graphed import GraphedRunner
-        except ImportError as error:
-            logger.warning("Steps run without CUDA graphs. %s", error)
-        else:
-            return GraphedRunner(runner, GraphCapture(), compiled=options.compile)
+
+            graphed = GraphedRunner(
+                decoder, probe.vocab_size, capture(), most_rows, compiled=compiled
+            )
+            probe.check(graphed, graphed.buckets)
+            return graphed
+        except Exception as error:
+            logger.warning("Steps run without %s. %s: %.300s", loss, type(error).__name__, error)
+        graphed = None  # type: ignore[assignment]
+        gc.collect()  # Its graphs and their memory.
+    runner = FastRunner(decoder, probe.vocab_size)
+    probe.check(runner)
     return runner
+
+
+def _gpu_paths(
+    model: PreTrainedModel, options: LoadingOptions
+) -> Iterator[tuple[str, Callable[[], Capture], bool]]:
+    """Fastest first: what is lost if it fails, its capture, and whether it is compiled."""
+    if model.device.type != "cuda":
+        return
+    if options.cuda_graphs and _routes_on_host(model):
+        logger.warning("Steps run without CUDA graphs: the experts are routed on the host here.")
+    elif options.cuda_graphs:
+        if options.compile:
+            yield "torch.compile", GraphCapture, True
+        yield "CUDA graphs", GraphCapture, False
+    yield "Triton's attention", lambda: uncaptured, False
 
 
 def _routes_on_host(model: PreTrainedModel) -> bool:

@@ -1,37 +1,24 @@
 """The chain-of-embedding feature, from running sums of hidden states."""
 
-from collections.abc import Collection, Sequence
-
 import torch
 from torch import Tensor
 
 _FLOOR = 1e-12
+_MOST_BYTES = 2**25
 
 
-class HiddenSums:
-    """For each live node of one request, the sum of the states that led up to its next token.
+def add_hidden(sums: Tensor, hidden: Tensor, table: Tensor, *, last_layer: bool) -> Tensor:
+    """Add rows of `hidden` to slots of `sums`, both [layers + 1, any, width].
 
-    Branches with the same tokens share a node, so their features are equal to the last bit.
+    `table` holds each row, the slot that it is added to, and the slot that takes the result. Gives
+    [rows, 1] features, with the final layer's sums after them if they are wanted.
     """
-
-    def __init__(self) -> None:
-        self._nodes: list[int] = []
-        self._sums = torch.empty(0)  # [layers + 1, nodes, width]
-
-    def add(
-        self, hidden: Tensor, parents: Sequence[int], nodes: Sequence[int], paused: Collection[int]
-    ) -> Tensor:
-        """Add each row's states to its parent's sum. Returns the rows' sums."""
-        if self._nodes == [*nodes, *paused]:  # A step that is tried again counts once.
-            return self._sums[:, : len(nodes)]
-        sources = [*parents, *paused]
-        if not self._nodes:
-            self._sums = torch.zeros_like(hidden, dtype=torch.float32)
-        elif sources != self._nodes:
-            by_node = dict(zip(self._nodes, self._sums.unbind(1), strict=True))
-            self._sums = torch.stack([by_node[source] for source in sources], dim=1)
-        self._nodes = [*nodes, *paused]
-        return self._sums[:, : len(nodes)].add_(hidden)
+    rows, sources, targets = table
+    added = sums.index_select(1, sources).add_(hidden.index_select(1, rows))
+    sums.index_copy_(1, targets, added)
+    parts = added.split(max(_MOST_BYTES // added[:, 0].nbytes, 1), dim=1)
+    features = torch.cat([chain_of_embedding(part) for part in parts])[:, None]
+    return torch.cat((features, added[-1]), dim=1) if last_layer else features
 
 
 def chain_of_embedding(states: Tensor) -> Tensor:

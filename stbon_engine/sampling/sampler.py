@@ -1,64 +1,57 @@
-"""Draw tokens. A draw depends on its seed, branch and position, and on nothing else."""
+"""Draw tokens. Shapes are fixed and nothing waits for the device, so it can be captured."""
 
-import hashlib
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from stbon_engine.devices import upload
+from stbon_engine.sampling.metadata import ROW, TEMPERATURE, TOP_K, UNIFORM
 
 _BLOCK = 128
 
 
-class Draw(NamedTuple):
-    row: int
-    uniform: float
-    temperature: float
+class SamplerShape(NamedTuple):
+    """What decides which operations run."""
+
     top_k: int
-    top_p: float
+    greedy: bool
+    signals: bool
+
+    @classmethod
+    def of(cls, draws: NDArray[np.float32], *, signals: bool) -> "SamplerShape":
+        return cls(int(draws[:, TOP_K].max()), not draws[:, TEMPERATURE].all(), signals)
 
 
-def uniform(seed: int, branch: int, position: int) -> float:
-    """A number in [0, 1) that float32 holds exactly."""
-    digest = hashlib.blake2b(b"%d %d %d" % (seed, branch, position), digest_size=3).digest()
-    return int.from_bytes(digest) / 2**24
+def sample(logits: Tensor, edited: Tensor, draws: Tensor, shape: SamplerShape) -> Tensor:
+    """For each draw: its token, log-probability and self-certainty, as float32 [3, draws].
 
-
-def sample(logits: Tensor, edited: Tensor, draws: Sequence[Draw], *, signals: bool) -> Tensor:
-    """For each draw: its token, log-probability and self-certainty, as float32 [draws, 3].
-
-    Tokens come from the `edited` logits, and the signals, if asked for, from the model's own.
-    The log-probability is not finite if the row had no valid distribution.
+    Tokens come from the `edited` logits, and the signals from the model's own.
     """
-    settings = upload(np.array(draws, np.float32), logits.device)
-    rows = settings[:, 0].long()
-    uniforms, temperature, top_k, top_p = settings[:, 1:].split(1, dim=1)
-    scores, candidates = top_candidates(edited, max(draw.top_k for draw in draws))
-    scores, candidates = scores[rows].float(), candidates[rows]
+    rows = draws[:, ROW].long()
+    uniforms, temperature, top_k, top_p = draws[:, UNIFORM:].split(1, dim=1)
+    scores, candidates = top_candidates(edited, shape.top_k)
+    scores, candidates = scores.index_select(0, rows).float(), candidates.index_select(0, rows)
 
     best = scores[:, :1]
     weights = ((scores - best) / temperature.clamp_min(1e-30)).exp_()
-    if len({draw.top_k for draw in draws}) > 1:
-        weights *= torch.arange(scores.shape[1], device=scores.device) < top_k
+    weights *= torch.arange(shape.top_k, device=scores.device) < top_k
     running = weights.cumsum(dim=1)
     # The nucleus ends at the first token that takes the running sum to top_p.
     last = (running < top_p * running[:, -1:]).sum(dim=1, keepdim=True)
     rank = (running <= uniforms * running.gather(1, last)).sum(dim=1, keepdim=True).minimum(last)
-    tokens = candidates.gather(1, rank)
-    if any(draw.temperature == 0 for draw in draws):
+    tokens = candidates.gather(1, rank)[:, 0]
+    if shape.greedy:
         # Half-precision logits often tie, and greedy decoding takes the first of them.
-        tokens = tokens.where(temperature > 0, edited.max(dim=1, keepdim=True).indices[rows])
+        tokens = tokens.where(temperature[:, 0] > 0, edited.max(dim=1).indices[rows])
 
-    validity = running[:, -1:] * 0
-    if not signals:
-        return torch.cat((tokens, validity, validity), dim=1)
+    validity = running[:, -1] * 0
+    if not shape.signals:
+        return torch.stack((tokens, validity, validity))
     logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
-    chosen = logprobs[rows[:, None], tokens] + validity
-    certainty = -logprobs.nan_to_num_(neginf=0).mean(dim=1, keepdim=True)[rows]
-    return torch.cat((tokens, chosen, certainty), dim=1)
+    chosen = logprobs[rows, tokens] + validity
+    return torch.stack((tokens, chosen, -logprobs.nan_to_num_(neginf=0).mean(dim=1)[rows]))
 
 
 def top_candidates(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -1,121 +1,145 @@
-"""Which requests are in the engine: they wait for memory, run, and leave one at a time."""
+"""The waiting and running queues: who holds cache, who gives it up, and how a request leaves."""
 
+import logging
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
-from stbon_engine.cache.kv_store import KVStore, with_room
-from stbon_engine.cache.prefix import Prefix, PrefixCache
+from stbon_engine.cache.manager import CacheManager
 from stbon_engine.devices import is_out_of_memory
 from stbon_engine.errors import CapacityError, GenerationError, STBoNError
-from stbon_engine.runners.base import Runner
-from stbon_engine.scheduler.request import Request
+from stbon_engine.rows import Rows
+from stbon_engine.scheduler.request import Request, Sequence
+
+logger = logging.getLogger("stbon")
 
 MAX_WAITING = 4096
+MAX_RUNNING = 1024
+_WATERMARK = 0.9
+"""Newcomers leave this much of the budget at most in use, so that the others can grow."""
 
 
 class Queues:
-    """Only `submit` may be called from other threads than the worker's."""
+    """Only `submit` may be called from other threads than the step loop's."""
 
-    def __init__(self, runner: Runner[Any], budget: int, prefix_bytes: int) -> None:
-        self._runner, self._budget = runner, budget
+    def __init__(self, cache: CacheManager) -> None:
+        self._cache = cache
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self.prefixes = PrefixCache(prefix_bytes)
+        """The oldest is first."""
 
     @property
     def busy(self) -> bool:
         return bool(self.running or self.waiting)
 
     def submit(self, request: Request) -> None:
-        needed = self._prompt_bytes(request)
-        if needed > self._budget:
+        needed, budget = self._cache.bytes_for(len(request.prompt)), self._cache.budget
+        if needed > budget:
             raise CapacityError(
                 f"The prompt's {len(request.prompt):,} tokens need {needed:,} bytes of cache, "
-                f"and cache_bytes is {self._budget:,}."
+                f"and cache_bytes is {budget:,}."
             )
         if len(self.waiting) >= MAX_WAITING:
             raise CapacityError(f"The queue is full: {MAX_WAITING:,} requests are waiting.")
         self.waiting.append(request)
 
     def drop_cancelled(self) -> None:
-        for request in [request for request in self.running if request.stream.cancelled]:
-            self._remove(request)
-        for request in [request for request in list(self.waiting) if request.stream.cancelled]:
-            self.waiting.remove(request)
+        for request in [*self.running, *self.waiting.copy()]:
+            if request.stream.cancelled:
+                self.retire(request)
 
-    def admit(self, most_rows: int) -> None:
-        """First come, first served. Each holds a claim on the most memory that it can need."""
-        while self.waiting:
+    def admit(self) -> None:
+        """First come, first served, while what they need at once fits beside what is in use."""
+        if not self.waiting:
+            return
+        promised = sum(self._needs(r, r.unread) for r in self.running if r.unread)
+        room = _WATERMARK * self._cache.budget - self._cache.used_bytes - promised
+        while self.waiting and len(self.running) < MAX_RUNNING:
             request = self.waiting[0]
-            together = [*self.running, request]
-            claimed = sum(map(self._claim, together))
-            rows = sum(len(other.candidates) for other in together)
-            if self.running and (claimed > self._budget or rows > most_rows):
+            if (needed := self._needs(request, request.unread)) > room:
+                needed = self._needs(
+                    request, request.unread - self._cache.known_prefix(request.prompt)
+                )
+            if self.running and needed > room:
                 return
-            request.cache = self._runner.new_cache(len(request.prompt))
+            room -= needed
+            request.sequences = [Sequence(self._cache.new(len(request.prompt)), request.candidates)]
             self.running.append(self.waiting.popleft())
 
-    def evict_prefixes(self) -> None:
-        """Running requests come first in the budget, but only as they grow into their claims."""
-        held = (max(request.cache.nbytes, self._prompt_bytes(request)) for request in self.running)
-        self.prefixes.shrink_to(self._budget - sum(held))
+    def reserve(self, request: Request, rows: list[Rows], step: int) -> bool:
+        """Take cache for the rows, if need be from younger requests that are not in this step."""
+        while not self._cache.reserve(rows):
+            younger = self.running[self.running.index(request) + 1 :]
+            victims = [r for r in younger if r.last_step != step]
+            if not victims:
+                return False
+            if not victims[-1].was_preempted and victims[-1].unread < len(victims[-1].prompt):
+                logger.warning(
+                    "The cache is full, so a call gives up its share and will be computed again. "
+                    "cache_bytes is %s.",
+                    f"{self._cache.budget:,}",
+                )
+                victims[-1].was_preempted = True
+            self.preempt(victims[-1])
+        return True
 
-    def settle(self, request: Request) -> None:
-        """After its step, a request may be done, or too large to go on."""
-        if request.done:
-            if isinstance(request.cache, KVStore):
-                said = np.array(request.candidates[0].tokens[:-1], np.int64)
-                tokens = np.concatenate((request.prompt, said))
-                self.prefixes.add(Prefix(tokens, request.cache, request.endings))
-            request.finish()
-            self._remove(request)
-        elif request.cache.nbytes > self._budget:
-            raise CapacityError(
-                f"The request's cache grew to {request.cache.nbytes:,} bytes, and cache_bytes is "
-                f"{self._budget:,}. Lower best_of or max_tokens, or raise cache_bytes."
-            )
+    def preempt(self, request: Request) -> None:
+        """Free its cache. It keeps its tokens, and is the next to be admitted."""
+        self._release(request)
+        request.unread, request.awaited_step = len(request.prompt), None
+        if not request.branches[0].tokens:
+            request.cached_tokens = 0
+        self.waiting.appendleft(request)
 
-    def attempt(self, request: Request, work: Callable[..., None], *arguments: Any) -> bool:
-        """Do a running request's own work. If that raises, the request fails alone."""
+    def retry(self, suspects: Iterable[Request]) -> None:
+        """After a fault nothing in the cache is trusted. Each suspect next runs alone."""
+        for request in suspects:
+            request.failures += 1
+            request.runs_alone = True
+        for request in self.running[::-1]:
+            self.preempt(request)
+        self._cache.evict_prefixes(everything=True)
+        self._cache.trim()
+
+    def retire(self, request: Request) -> None:
+        if request.sequences:
+            self._release(request)
+        else:
+            self.waiting.remove(request)
+        request.is_retired = True
+
+    def attempt(self, request: Request, work: Callable[..., None], *arguments: Any) -> None:
+        """Do a request's own work. If that raises, the request fails alone."""
         try:
-            if request in self.running:
-                work(request, *arguments)
+            if not request.is_retired:
+                work(*arguments)
         except Exception as error:
             self.fail(request, error)
-        return request in self.running
 
-    def fail(self, request: Request, error: Exception) -> None:
-        if request not in self.running:
+    def fail(self, request: Request, error: BaseException) -> None:
+        if request.is_retired:
             return
-        self._remove(request)
+        self.retire(request)
         traceback.clear_frames(error.__traceback__)
         if not isinstance(error, STBoNError):
-            kind: type[STBoNError] = GenerationError
-            if is_out_of_memory(error):
-                kind = CapacityError
-                self.prefixes.shrink_to(0)
+            kind = CapacityError if is_out_of_memory(error) else GenerationError
             cause, error = error, kind(f"The request failed with {type(error).__name__}: {error}")
             error.__cause__ = cause
         request.stream.put(error)
 
     def fail_all(self, make_error: Callable[[], Exception]) -> None:
-        while self.waiting:
-            self.waiting.popleft().stream.put(make_error())
-        for request in list(self.running):
+        for request in [*self.running, *self.waiting.copy()]:
             self.fail(request, make_error())
+        self._cache.evict_prefixes(everything=True)  # Some may have been scheduled, but never run.
 
-    def _prompt_bytes(self, request: Request) -> int:
-        return with_room(len(request.prompt)) * self._runner.token_bytes
+    def _needs(self, request: Request, prompt_tokens: int) -> int:
+        cache, hidden = self._cache, request.needs_features
+        branches = (cache.bytes_for(len(b.tokens) + 1, hidden=hidden) for b in request.candidates)
+        return cache.bytes_for(prompt_tokens) + sum(branches)
 
-    def _claim(self, request: Request) -> int:
-        nodes = request.most_nodes(shares_prompt=self._runner.takes_trees)
-        return with_room(nodes) * self._runner.token_bytes
-
-    def _remove(self, request: Request) -> None:
+    def _release(self, request: Request) -> None:
         self.running.remove(request)
-        # An error's traceback may keep the request alive.
-        del request.cache, request.sums, request.endings
+        sequences, request.sequences = request.sequences, []
+        for sequence in sequences:
+            self._cache.free(sequence.cache)

@@ -6,7 +6,7 @@ from os.path import commonprefix
 
 from stbon_engine.prompting import PreparedPrompt
 from stbon_engine.results import Chunk, Result, Trace, Usage
-from stbon_engine.strategies import Branch
+from stbon_engine.strategies import Branch, Race
 from stbon_engine.stream import OutputStream
 
 
@@ -22,8 +22,20 @@ class Reply:
             unsent = [branch.text[self._sent :] for branch in candidates]
             self._send(self._parse(commonprefix(unsent)))  # noqa: RUF071  (text, not paths)
 
-    def finish(self, winner: Branch, usage: Usage, trace: Trace) -> None:
+    def finish(self, winner: Branch, race: Race | None, cached_tokens: int) -> None:
         assert winner.finish_reason is not None
+        trace = Trace(None, [], [], winner.index, [winner.tokens])
+        if race:
+            picker = race.strategy
+            trace = Trace(
+                picker.split_step, picker.votes, picker.features, winner.index, race.tokens()
+            )
+        usage = Usage(
+            prompt_tokens=len(self._prompt.token_ids),
+            completion_tokens=len(winner.tokens),
+            cached_tokens=cached_tokens,
+            sampled_tokens=sum(map(len, trace.branches)),
+        )
         self._send(self._parse(winner.text[self._sent :]))
         last = self._prompt.parser.finish()
         whole = Chunk.join([*self._chunks, last])

@@ -1,7 +1,7 @@
-"""DraftToken branches' next tokens from n-grams that its own request has already seen.
+"""Draft branches' next tokens from n-grams that their own request has already seen.
 
-Guesses never change the sample. Each position is drawn as it would be without them, and a guess
-only saves a step when it turns out to be the token drawn.
+Drafts never change the sample. Each position is drawn as it would be without them, and a draft
+token only saves a step when it turns out to be the token drawn.
 """
 
 import heapq
@@ -23,13 +23,13 @@ Evidence = tuple[int, int, int, bool]
 class DraftToken(NamedTuple):
     token: int
     parent: int
-    """The row that it follows. The tips' rows come first, then one for each guess."""
+    """The row that it follows. The tips' rows come first, then one for each draft."""
     chance: float
-    """That it and the guesses before it are all right."""
+    """That it and the drafts before it are all right."""
 
 
 class Tip(NamedTuple):
-    """The end of a branch, where a tree of guesses may grow."""
+    """The end of a branch, where a tree of drafts may grow."""
 
     said: Sequence[int]
     forced: Sequence[int]
@@ -37,7 +37,7 @@ class Tip(NamedTuple):
     most_depth: int
 
 
-class Drafter:
+class NgramProposer:
     def __init__(self, prompt: Sequence[int]) -> None:
         self._followers: dict[Context, dict[int, int]] = defaultdict(dict)
         self._hit_rates: dict[Evidence, tuple[float, int]] = {}
@@ -48,18 +48,18 @@ class Drafter:
         self._prompt_end = context
 
     def read(self, branch: int, said: Sequence[int]) -> None:
-        """Take a branch's new tokens. Those that could have been guessed grade the guesses."""
+        """Take a branch's new tokens. Those that could have been drafted grade the drafts."""
         start, self._read[branch] = self._read.get(branch, 0), len(said)
-        context = self._context(said, start)
+        context = self._context(said, start) if start < len(said) else ()
         for token in said[start:]:
-            for guess, evidence in self._candidates(context) if start else ():
+            for draft, evidence in self._candidates(context) if start else ():
                 rate, weight = self._hit_rate(evidence)
                 weight = min(weight + 1, _LONGEST_MEMORY)
-                self._hit_rates[evidence] = rate + ((guess == token) - rate) / weight, weight
+                self._hit_rates[evidence] = rate + ((draft == token) - rate) / weight, weight
             context = self._remember(context, token)
 
-    def guesses(self, tips: Sequence[Tip]) -> Iterator[DraftToken]:
-        """A tree on each tip, likeliest guess first."""
+    def propose(self, tips: Sequence[Tip]) -> Iterator[DraftToken]:
+        """A tree on each tip, likeliest draft first."""
         frontier: list[tuple[float, int, Context, Sequence[int], int]] = []
 
         def grow(row: int, chance: float, seen: Context, forced: Sequence[int], depth: int) -> None:

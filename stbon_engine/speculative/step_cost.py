@@ -1,4 +1,4 @@
-"""What one more row costs in a step, and so which guesses are worth their rows."""
+"""What one more row costs in a step, and so which drafts are worth their rows."""
 
 import heapq
 import math
@@ -43,14 +43,14 @@ class StepCost:
     def choose(
         self, offers: Sequence[Iterator[DraftToken]], rows: int, room: int
     ) -> list[list[DraftToken]]:
-        """Add the likeliest guesses to a step of `rows` while each raises its tokens a second."""
+        """Add the likeliest drafts to a step of `rows` while each raises its tokens a second."""
         trees: list[list[DraftToken]] = [[] for _ in offers]
         tokens, cost = float(rows), 1 + self.row_cost * (rows - 1)
         tagged = [zip(offer, repeat(tree)) for offer, tree in zip(offers, trees, strict=True)]
         ranked = heapq.merge(*tagged, key=lambda offer: -offer[0].chance)
-        for _, (guess, tree) in zip(range(room), ranked, strict=False):
-            if guess.chance * cost < self.row_cost * tokens:
+        for _, (draft, tree) in zip(range(room), ranked, strict=False):
+            if draft.chance * cost < self.row_cost * tokens:
                 break
-            tree.append(guess)
-            tokens, cost = tokens + guess.chance, cost + self.row_cost
+            tree.append(draft)
+            tokens, cost = tokens + draft.chance, cost + self.row_cost
         return trees

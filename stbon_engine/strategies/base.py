@@ -74,6 +74,11 @@ class Strategy(ABC):
     """Whether the next step must fill in `Branch.features`. Once False, it stays False."""
     needs_last_layer = False
     """The same for `Branch.last_layer`. It is only set together with `needs_features`."""
+    judges_whole_answers = False
+    """Whether, after the first token, it decides only when all running branches have ended. That
+    may be slow, so a live request does it off the step loop."""
+    user_function: Callable[..., Any] | None = None
+    """The caller's function that it decides with. It is never run in two threads at once."""
 
     def __init__(self) -> None:
         self.split_step: int | None = None

@@ -22,18 +22,34 @@ class Race:
     def candidates(self) -> list[int]:
         return [*self.decision.running, *self.decision.paused]
 
+    @property
+    def is_due(self) -> bool:
+        """Whether `advance` can have anything to do after a step in which no sample ended."""
+        return not (self.steps and self.strategy.judges_whole_answers)
+
+    @property
+    def needs_judging(self) -> bool:
+        """Whether `advance` may now have whole answers judged."""
+        if not self.strategy.judges_whole_answers:
+            return False
+        ended = [self._samples[index].ended for index in self.decision.running]
+        return all(ended) if self.steps else any(ended)
+
     def advance(self) -> None:
-        """Go on until there is a winner, or a running sample has no next token yet."""
-        while len(self.candidates) > 1:
+        """Go on until there is a winner, or the strategy must wait for more tokens."""
+        while len(self.decision.running) + len(self.decision.paused) > 1:
             pairs = [(self.shown[i], self._samples[i]) for i in self.decision.running]
-            if not (pairs := [(shown, sample) for shown, sample in pairs if not shown.ended]):
+            if not (pairs := [pair for pair in pairs if pair[0].finish_reason is None]):
                 raise GenerationError("The strategy left no branch running and named no winner.")
-            if any(len(shown.tokens) == len(sample.tokens) for shown, sample in pairs):
+            unseen = [len(sample.tokens) - len(shown.tokens) for shown, sample in pairs]
+            at_once = not self.is_due
+            if not all(unseen) or (at_once and not self.needs_judging):
                 return
+            count = max(unseen) if at_once else 1
             for shown, sample in pairs:
-                _show_next(shown, sample)
+                _show(shown, sample, count)
             self.decision = self.strategy.decide(self.shown)
-            self.steps += 1
+            self.steps += count
 
     def tokens(self) -> list[list[int]]:
         """The whole winner, and each of the others as far as the strategy saw it."""
@@ -41,14 +57,14 @@ class Race:
         return [(self._samples[winner] if b.index == winner else b).tokens for b in self.shown]
 
 
-def _show_next(shown: Branch, sample: Branch) -> None:
-    at = len(shown.tokens)
-    shown.tokens.append(sample.tokens[at])
-    shown.logprobs.append(sample.logprobs[at])
-    shown.certainties.append(sample.certainties[at])
-    shown.text_lengths.append(sample.text_lengths[at])
-    shown.text = sample.text[: sample.text_lengths[at]]
-    shown.features += sample.features[at : at + 1]
+def _show(shown: Branch, sample: Branch, count: int) -> None:
+    new = slice(len(shown.tokens), len(shown.tokens) + count)
+    shown.tokens += sample.tokens[new]
+    shown.logprobs += sample.logprobs[new]
+    shown.certainties += sample.certainties[new]
+    shown.text_lengths += sample.text_lengths[new]
+    shown.features += sample.features[new]
+    shown.text = sample.text[: shown.text_lengths[-1]]
     shown.last_layer = sample.last_layer
-    if at + 1 == len(sample.tokens):
+    if new.stop >= len(sample.tokens):
         shown.finish_reason = sample.finish_reason

@@ -14,6 +14,8 @@ Scorer = Callable[[Any, str], float]
 
 
 class Reward(Strategy):
+    judges_whole_answers = True
+
     def __init__(self, options: DecodingOptions, question: Question) -> None:
         super().__init__()
         if options.reward is None:
@@ -27,19 +29,18 @@ class Reward(Strategy):
             self._scorer: Scorer = load_reward_model(options.reward)
         else:
             self._scorer = options.reward
+        self.user_function = self._scorer
         self._max_tokens, self._question = options.max_tokens, question
-        self._scores: dict[str, float] = {}
 
     def longest_race(self) -> int:
         return self._max_tokens
 
     def decide(self, branches: Sequence[Branch]) -> Decision:
-        for branch in branches:
-            if branch.ended and branch.text not in self._scores:
-                self._scores[branch.text] = self._score(branch.text)
         if not all(branch.ended for branch in branches):
             return Decision(range(len(branches)))
-        return Decision([best(branches, [-self._scores[branch.text] for branch in branches])])
+        texts = [branch.text for branch in branches]
+        scores = {text: self._score(text) for text in dict.fromkeys(texts)}
+        return Decision([best(branches, [-scores[text] for text in texts])])
 
     def _score(self, raw_text: str) -> float:
         score = float(self._scorer(self._question.prompt, _as_text(self._question.read(raw_text))))

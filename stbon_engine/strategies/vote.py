@@ -12,9 +12,13 @@ from stbon_engine.strategies.similarity import rouge_l_table
 
 
 class Vote(Strategy):
+    judges_whole_answers = True
+
     def __init__(self, options: DecodingOptions, question: Question) -> None:
         super().__init__()
         self._options, self._question = options, question
+        if callable(options.extract_answer):
+            self.user_function = options.extract_answer
         self._answers: dict[int, Hashable | None] = {}
 
     def longest_race(self) -> int:

@@ -43,8 +43,8 @@ def compile_attention(capability, dtype, heads, kv_heads, size, softcap):
         )
     )
     qkv = torch.zeros(ROWS, heads + 2 * kv_heads, size, dtype=dtype)
-    table, layer = torch.zeros(9, ROWS, dtype=torch.long), torch.tensor([0])
-    kernels.attend(*qkv.tensor_split((heads,), dim=1), table, layer, 0, 1, 0.1, softcap)
+    table, location = torch.zeros(kernels.FIELDS, ROWS, dtype=torch.long), torch.tensor([0, 0])
+    kernels.attend(*qkv.tensor_split((heads,), dim=1), location, table, 0, 0.1, softcap)
     return {
         "shared": max(kernel.metadata.shared for kernel in compiled),
         "spilled": max(map(spilled_bytes, compiled)),

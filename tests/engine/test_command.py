@@ -44,5 +44,6 @@ def test_the_gpu_benchmark_rehearses(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["gpu.py", "--rehearse"])
     gpu.main()
     table = capsys.readouterr().out
-    assert len(re.findall(r"\| toy \| .* \| \d+ \| [\d.]+x \|", table)) == 9
-    assert "logits within" in table
+    assert len(re.findall(r"\| toy \| .* \| \d+ tokens/s", table)) == 14
+    assert table.count("TFLOP/s") == 3 and "agree with transformers" in table
+    assert "skipped" not in table

@@ -1,18 +1,13 @@
 """Every family's logits and hidden states against plain transformers."""
 
 import copy
-import itertools
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from stbon_engine import Engine, ModelLoadError
-from stbon_engine.attention.eager import EagerAttention
-from stbon_engine.attention.spec import AttentionSpec
-from stbon_engine.cache.kv_store import KVLayout, KVStore
 from stbon_engine.model import fusion, int8, linears
-from stbon_engine.runners.base import Rows
 from tests import oracle
 from tests.engine.trees import VOCABULARY, build, check_random_trees
 from tests.models import FAST_FAMILIES, PORTABLE_FAMILIES, tiny_model, tokenizer
@@ -26,10 +21,10 @@ def test_fast_runner_matches_transformers(family, owned):
 
 
 @pytest.mark.parametrize("family", PORTABLE_FAMILIES)
-def test_other_models_take_the_portable_runner_and_match(family):
+def test_other_models_take_the_portable_runner_and_match(family, warned):
     model = tiny_model(family, vocab_size=VOCABULARY)
     runner = build(model, owned=False)
-    assert runner.name == "portable"
+    assert (runner.name, warned("takes the portable")) == ("portable", 1)
     check_random_trees(model, runner, steps=8, prompt_lengths=(42, 75))
 
 
@@ -101,61 +96,43 @@ def test_the_text_half_of_a_multimodal_model_takes_the_fast_runner():
     check_random_trees(model, build(model, runner="fast"))
 
 
-def test_a_wrong_fusion_is_caught_at_load(monkeypatch):
+def test_a_wrong_fusion_is_caught_at_load(monkeypatch, warned):
     monkeypatch.setattr(fusion.GatedMLP, "forward", lambda self, x: x)
     model = tiny_model(vocab_size=VOCABULARY)
     assert build(model, owned=False).name == "portable"
+    assert warned("a row is off by.*takes the portable") == 1
     with pytest.raises(ModelLoadError, match="against transformers, a row is off by"):
         build(model, runner="fast")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "mistral", "mamba", "lfm2"])
-def test_whole_requests_match_transformers(family):
+def test_whole_requests_match_transformers(family, warned):
     model = tiny_model(family)
     with Engine(model=model, tokenizer=tokenizer()) as engine:
         result = engine.generate("Hello there", temperature=0, max_tokens=16)
         assert result.token_ids == oracle.greedy(model, result.prompt_token_ids, 16)
         result = engine.generate("Hello there", best_of=4, window=5, max_tokens=16, seed=0)
         oracle.assert_is_st_bon(model, result, max_tokens=16, window=5)
-
-
-@pytest.mark.parametrize("shared_term", [0, 60])
-@pytest.mark.parametrize(("rows", "group"), [(1, 1), (1, 3), (5, 2), (130, 1), (129, 3)])
-def test_half_precision_attention_keeps_its_digits(rows, group, shared_term):
-    """Qwen2's key biases give every score a large common term."""
-    torch.manual_seed(0)
-    heads, size, length = 8, 64, 800
-    spec = AttentionSpec(0, torch.zeros(1), heads * group, heads, size, size**-0.5, None, None)
-    store = KVStore(KVLayout([(heads, size)], torch.bfloat16, torch.device("cpu")), length)
-    query = torch.randn(length, heads * group, size).bfloat16()
-    key_value = torch.randn(length, 2 * heads, size).bfloat16()
-    query[..., :2] = key_value[:, :heads, :2] = shared_term
-    for start, stop in itertools.pairwise([0, length - rows, length]):
-        span = range(start, stop)
-        chain = Rows(store, start, span, span, range(start - 1, stop - 1), 0, is_prompt=True)
-        attend = EagerAttention([store.place(chain)], torch.device("cpu"))
-        ours = attend(spec, query[start:stop], key_value[start:stop])
-    exact = torch.nn.functional.scaled_dot_product_attention(
-        *(part.double().transpose(0, 1) for part in (query, *key_value.chunk(2, dim=1))),
-        is_causal=True,
-        enable_gqa=True,
-    )
-    exact = exact.transpose(0, 1).flatten(1)[-rows:]
-    assert (ours[0] - exact).norm() / exact.norm() < 0.01
+    assert warned("takes the portable") == (family in PORTABLE_FAMILIES)
 
 
 @pytest.mark.parametrize("family", ["opt-narrow", "gemma3n"])
-def test_hidden_states_of_other_shapes_give_a_vote(family, make_engine):
+def test_hidden_states_of_other_shapes_give_a_vote(family, make_engine, warned):
     result = make_engine(tiny_model(family)).generate("Hi", best_of=3, max_tokens=6, seed=0)
     assert torch.tensor(result.trace.features).isfinite().all()
     assert result.trace.winner in result.trace.votes
+    assert warned("takes the portable") == 1
 
 
 def test_a_model_whose_cache_forks_wrongly_is_refused_at_load():
     with pytest.raises(ModelLoadError, match="MiniMaxForCausalLM cannot run in branches"):
-        build(tiny_model("minimax", vocab_size=VOCABULARY), owned=False)
+        build(tiny_model("minimax", vocab_size=VOCABULARY), runner="portable")
 
 
-def test_recurrent_layers_are_not_charged_for_keys():
-    sizes = {family: build(tiny_model(family)).token_bytes for family in ("mamba", "lfm2", "llama")}
-    assert sizes == {"mamba": 0, "lfm2": 256, "llama": 768}
+@pytest.mark.parametrize(
+    ("family", "state", "token"),
+    [("mamba", 3 * 2 * 96 * 4 * 4, 0), ("lfm2", 2 * 64 * 3 * 4, 256), ("llama", 0, 768)],
+)
+def test_the_portable_runner_counts_keys_and_recurrent_states(family, state, token):
+    cache = build(tiny_model(family, vocab_size=VOCABULARY), runner="portable").cache
+    assert 0 <= cache.bytes_for(1600) - (state + 1600 * token) < cache.pools[0].block_bytes

@@ -21,7 +21,7 @@ from stbon_engine import (
     GenerationError,
     OptionError,
 )
-from stbon_engine.devices import returnable_zeros
+from stbon_engine.devices import returnable_empty
 from stbon_engine.prompting import Matcher
 from stbon_engine.scheduler import queues
 from tests.engine.stepping import stepping
@@ -66,7 +66,7 @@ def test_a_temperature_near_zero_is_greedy(make_engine, temperature):
 
 
 @pytest.mark.parametrize("runner", ["fast", "portable"])
-def test_non_finite_logits_fail_their_request_alone(make_engine, runner):
+def test_non_finite_logits_fail_their_request_alone(make_engine, runner, warned):
     model = tiny_model()
     model.model.embed_tokens.weight.data[tokenizer().encode(" poison")] = torch.nan
     engine = make_engine(model, runner=runner)
@@ -75,25 +75,43 @@ def test_non_finite_logits_fail_their_request_alone(make_engine, runner):
     )
     assert isinstance(bad, GenerationError) and "non-finite logits" in str(bad)
     assert good.text == also_good.text == engine.generate("Hi", **SHORT).text
+    warned("A shared prefix")
 
 
-def fail_large_allocations(monkeypatch, most_slots):
+def test_a_poisoned_prompt_does_not_spoil_those_that_share_its_start(make_engine, warned):
+    model = tiny_model()
+    model.model.embed_tokens.weight.data[tokenizer().encode(" poison")] = torch.nan
+    expected = make_engine(model).generate(" word" * 60, **SHORT)
+    with stepping(make_engine(model)) as stepper:
+        bad = stepper.start(" word" * 40 + " poison", **SHORT)
+        good = stepper.start(" word" * 60, **SHORT)
+    with pytest.raises(GenerationError, match="non-finite logits"):
+        bad.result()
+    assert good.result().trace.branches == expected.trace.branches
+    assert warned("A shared prefix") == 1
+
+
+def test_running_out_of_memory_fails_only_the_large_request(make_engine, monkeypatch, warned):
     def limited(shape, *settings):
-        return returnable_zeros((2**58,) if shape[1] > most_slots else shape, *settings)
+        return returnable_empty((2**58,) if shape[1] > 200 else shape, *settings)
 
-    monkeypatch.setattr("stbon_engine.cache.kv_store.returnable_zeros", limited)
-
-
-def test_running_out_of_memory_fails_only_the_large_request(make_engine, monkeypatch):
-    engine = make_engine()
-    expected = engine.generate("Hi", **SHORT)
-    fail_large_allocations(monkeypatch, most_slots=200)
-    with stepping(engine) as stepper:
+    expected = make_engine().generate("Hi", **SHORT)
+    monkeypatch.setattr("stbon_engine.cache.storage.returnable_empty", limited)
+    with stepping(engine := make_engine()) as stepper:
         small, large = stepper.start("Hi", **SHORT), stepper.start(" a" * 400, **SHORT)
     assert small.result().trace.branches == expected.trace.branches
-    with pytest.raises(CapacityError, match="allocate memory"):
+    with pytest.raises(CapacityError, match="free some memory"):
         large.result()
     assert engine.generate("Hi", **SHORT).text == expected.text
+    assert warned("for lack of memory.*allocate memory") >= 1
+
+
+def test_a_step_that_runs_out_of_memory_is_tried_once_more(make_engine, warned):
+    engine = make_engine()
+    engine.runner.forward = lambda batch: torch.empty(2**58)
+    with pytest.raises(CapacityError, match="allocate memory"):
+        engine.generate("Hi", **SHORT)
+    assert warned("A step failed.*allocate memory") == 1
 
 
 def test_a_scorer_that_raises_or_calls_back_fails_its_request_alone(make_engine):
@@ -122,13 +140,13 @@ def test_a_full_queue_refuses_at_once_but_a_long_batch_is_fed_in(make_engine, mo
 
 def test_cancelling_frees_the_cache_within_a_step(make_engine):
     with stepping(make_engine()) as stepper:
-        generation = stepper.start("Hi", **ENDLESS)
+        stream = stepper.start("Hi", **ENDLESS)
         stepper.step(3)
-        cache = weakref.ref(stepper.queues.running[0].cache)
-        generation.cancel()
+        assert stepper.cache.used_bytes
+        stream.cancel()
         stepper.step()
         assert not stepper.queues.busy
-        assert cache() is None
+        assert not stepper.cache.used_bytes
 
 
 async def close_stream(engine):
@@ -153,7 +171,8 @@ async def test_an_abandoned_call_stops(make_engine, abandon):
     engine = make_engine()
     await abandon(engine)
     await engine.agenerate("Hi", **SHORT)
-    assert all(request.done for request in list(engine._worker.scheduler.queues.running))
+    with engine.paused() as loop:
+        assert not loop.queues.busy
 
 
 def test_close_fails_running_requests_and_frees_the_weights(tiny_folder):
@@ -226,7 +245,8 @@ try:
     engine.generate("Hi", **{ENDLESS})
 except KeyboardInterrupt:
     engine.generate("Hi", max_tokens=3)
-    print("running:", sum(not request.done for request in engine._worker.scheduler.queues.running))
+    with engine.paused() as loop:
+        print("running:", len(loop.queues.running))
 stream = engine.stream("Hi", **{ENDLESS})
 next(stream)
 """
@@ -251,8 +271,8 @@ def test_a_grammar_that_raises_fails_its_request_alone(make_engine, monkeypatch,
 
 
 def test_a_cancelled_request_gives_up_its_place_in_the_queue(make_engine):
-    with stepping(make_engine()) as stepper:
-        queue = [stepper.start("Hi", best_of=256, max_tokens=3) for _ in range(3)]
+    with stepping(make_engine(cache_bytes=2**18)) as stepper:
+        queue = [stepper.start(word * 200, raw=True, **SHORT) for word in (" a", " b", " c")]
         queue[2].cancel()
         stepper.step()
         assert [request.stream for request in stepper.queues.waiting] == [queue[1]]

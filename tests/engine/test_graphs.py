@@ -1,7 +1,6 @@
-"""The CUDA path. Without a GPU, the same static step runs under Triton's interpreter."""
+"""The CUDA path. Without a GPU, the same padded steps run under Triton's interpreter."""
 
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -12,16 +11,18 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from stbon_engine.runners import selection
+from stbon_engine.runners.capture import GraphCapture, uncaptured
+from tests import oracle
+from tests.engine.stepping import stepping
 from tests.engine.trees import VOCABULARY, build, check_random_trees
 from tests.models import FAST_FAMILIES, tiny_model
 
 pytest.importorskip("triton")
 
-from stbon_engine.model.decoder import Decoder
-from stbon_engine.runners.capture import GraphCapture
+from stbon_engine.attention import triton_kernels
+from stbon_engine.runners import graphed as graphs
 from stbon_engine.runners.graphed import GraphedRunner
-from stbon_engine.runners.static_step import StaticStep
-from stbon_engine.sampling.features import chain_of_embedding
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -29,40 +30,69 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 FAKE_DEVICE = "cuda" if torch.backends.cuda.is_built() else "cpu"
 
 
+def like_a_graph(step):
+    """As a capture does, it runs the step once, and a replay overwrites the last one's output."""
+    output = step()
+    return lambda: output.copy_(step())
+
+
 def capture():
-    return GraphCapture() if ON_GPU else lambda step: step
+    return GraphCapture() if ON_GPU else like_a_graph
 
 
-def graphed(model, capture, *, compiled=False):
-    eager = build(model, device=DEVICE, runner="fast", cuda_graphs=False)
-    return GraphedRunner(eager, capture, compiled=compiled)
+@torch.inference_mode()
+def graphed(model, capture, *, rows=96, compiled=False):
+    decoder = build(model, device=DEVICE, runner="fast", cuda_graphs=False).decoder
+    return GraphedRunner(decoder, model.config.vocab_size, capture, rows, compiled=compiled)
 
 
 def two_layers(family, **changes):
     if not ON_GPU and family != "gemma3":
         changes["num_hidden_layers"] = 2
-    return tiny_model(family, vocab_size=VOCABULARY, **changes)
+    return tiny_model(family, **{"vocab_size": VOCABULARY} | changes)
+
+
+@pytest.fixture
+def gpu_paths(monkeypatch):
+    """Makes a load try these captures as it tries its own on a GPU, on few and small buckets."""
+
+    def use(*captures):
+        paths = [(f"path {at}", lambda own=own: own, False) for at, own in enumerate(captures)]
+        monkeypatch.setattr(selection, "_gpu_paths", lambda *_: paths)
+        monkeypatch.setattr(graphs, "_BUCKETS", (1, 4, 16, 1024))
+        monkeypatch.setattr(selection.StepLimits, "most_rows", 16)
+
+    return use
 
 
 @pytest.mark.parametrize("family", FAST_FAMILIES if ON_GPU else ["gemma2"])
-def test_the_padded_step_matches_transformers(family):
+def test_the_padded_step_matches_transformers(family, warned):
     model = two_layers(family)
-    runner = build(model, device=DEVICE, compile=False) if ON_GPU else graphed(model, capture())
-    # The first use of a shape returns the eager step's result, so go through them all twice.
-    for _ in range(2):
-        check_random_trees(model, runner, steps=4, prompt_lengths=(9, 70))
+    runner = build(model, device=DEVICE, compile=False) if ON_GPU else graphed(model, uncaptured)
+    check_random_trees(model, runner, steps=4, prompt_lengths=(9, 70))
+    assert isinstance(runner, GraphedRunner)
     if family in ("mixtral", "qwen3-moe"):
-        assert not isinstance(runner, GraphedRunner)  # Float32 experts are routed on the host.
-    else:
-        assert runner.failure is None
-        assert len(runner.graphs) >= 3
+        assert warned("routed on the host") == 1
 
 
-def test_head_sizes_and_groups_need_not_be_powers_of_two():
-    model = two_layers("qwen2", head_dim=24, num_attention_heads=3, num_key_value_heads=1)
-    runner = graphed(model, capture())
-    check_random_trees(model, runner, steps=3, prompt_lengths=(30, 30))
-    assert runner.failure is None
+def test_whole_calls_overlap_through_the_graphs_and_match(make_engine, gpu_paths):
+    """Sampling and the sums are graphs too, and the pools grow and shrink under them."""
+    model = tiny_model(num_hidden_layers=1, num_key_value_heads=1, num_attention_heads=2)
+    options = {"raw": True, "best_of": 3, "window": 2, "max_tokens": 7, "draft": False}
+    expected = [make_engine(model).generate(text, seed=0, **options) for text in ("Hi", "A b c")]
+    gpu_paths(capture())
+    engine = make_engine(model.to(DEVICE), max_batch_tokens=16)
+    assert isinstance(engine.runner, GraphedRunner)
+    with stepping(engine) as stepper:
+        streams = [stepper.start(text, seed=0, **options) for text in ("Hi", "A b c")]
+        stepper.step(3)
+        for pool in stepper.cache.pools:
+            pool.grow(pool.capacity, 0)
+        assert stepper.loop._in_flight
+    for stream, plain in zip(streams, expected, strict=True):
+        result = stream.result()
+        oracle.assert_same_samples(model, result, plain, seed=0)
+        oracle.assert_is_st_bon(model, result, max_tokens=7, window=2)
 
 
 def test_attention_compiles_for_each_generation_and_stays_in_registers():
@@ -80,80 +110,121 @@ def broken_capture(step):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-def wrong_capture(step):
-    return lambda: step().roll(1, dims=1)
+def wrong_at_one_size(step):
+    output = step()
+    if output.shape[1:] == (16, 64):
+        return lambda: output.copy_(step().roll(1, dims=1))
+    return step
+
+
+def wrong_sampler(step):
+    return (lambda: step().roll(1, dims=1)) if step().shape == (3, 4) else step
 
 
 @pytest.mark.parametrize(
-    ("bad_capture", "reason"), [(broken_capture, "not permitted"), (wrong_capture, "is off by")]
+    ("bad", "reason"),
+    [(broken_capture, "not permitted"), (wrong_at_one_size, "off by"), (wrong_sampler, "off by")],
 )
-def test_a_bad_graph_is_logged_and_steps_go_on_eagerly(bad_capture, reason, caplog):
-    model = two_layers("llama")
-    runner = graphed(model, bad_capture)
-    with caplog.at_level(logging.WARNING, "stbon"):
-        check_random_trees(model, runner)
-    assert reason in runner.failure
-    assert [reason in record.message for record in caplog.records] == [True]
-    assert not runner.graphs
+def test_a_bad_path_is_logged_at_load_and_the_next_is_checked_too(bad, reason, gpu_paths, warned):
+    model = two_layers("llama", num_key_value_heads=1)
+    gpu_paths(bad, broken_capture)
+    runner = build(model, device=DEVICE)
+    assert (runner.name, isinstance(runner, GraphedRunner)) == ("fast", False)
+    assert (warned(f"without path 0.*{reason}"), warned("without path 1")) == (1, 1)
+    check_random_trees(model, runner)
+
+
+def test_a_wrong_eager_attention_costs_no_graph_and_never_answers(gpu_paths, monkeypatch, warned):
+    model = two_layers("llama", num_key_value_heads=1)
+    monkeypatch.setattr(
+        "stbon_engine.attention.eager.EagerAttention.__call__",
+        lambda self, spec, query, key_value: query.reshape(1, len(query), -1),
+    )
+    gpu_paths(capture())
+    assert isinstance(build(model, device=DEVICE, owned=False), GraphedRunner)
+    gpu_paths(broken_capture)
+    assert build(model, device=DEVICE, owned=False).name == "portable"
+    assert (warned("without path 0"), warned("off by.*portable")) == (1, 1)
+
+
+def test_the_kernel_declares_that_it_writes_the_cache():
+    schema = triton_kernels.attend._opoverload._schema
+    assert [arg.name for arg in schema.arguments if arg.is_write] == ["location"]
 
 
 @pytest.mark.parametrize("family", ["llama", "llama-dynamic-rope", "qwen3", "gemma3", "gpt2"])
 @torch.inference_mode()
-def test_the_step_traces_whole(family):
+def test_the_layers_trace_whole(family):
     """A host sync or a shape that depends on data would break the trace."""
-    decoder = build(two_layers(family), owned=False, runner="fast").decoder
-    step = StaticStep(decoder, 4, None)
-    graphs = []
+    runner = graphed(two_layers(family), uncaptured, rows=4)
+    decoder, table, traced = runner.decoder, runner._layers[4]._table, []
 
     def record(graph, inputs):
-        graphs.append(graph)
-        return lambda *_: [torch.zeros(4, decoder.width)] * len(graph.graph.output_node().args[0])
+        traced.append(graph)
+        return lambda *_: [None] * len(graph.graph.output_node().args[0])
 
+    def run():
+        attention = graphs.TableAttention(table, runner._layout)
+        decoder.run(runner.resolved(table[0]), table[1], attention, table[2], states)
+
+    states = decoder.new_states(4, hidden=False)
     torch.compiler.reset()
-    torch.compile(step.run, fullgraph=True, dynamic=False, backend=record)()
-    (graph,) = graphs
+    torch.compile(run, fullgraph=True, dynamic=False, backend=record)()
+    (graph,) = traced
     calls = [str(node.target) for node in graph.graph.nodes]
     assert sum("stbon.attend" in call for call in calls) == len(decoder.layers)
     assert not {"item", "nonzero", "tolist"} & set(calls)
 
 
 @torch.no_grad()
-def test_the_step_and_its_scoring_run_on_fake_tensors(monkeypatch):
-    """A fake tensor has no data, so reading one on the host raises."""
+def test_all_that_is_captured_runs_on_fake_tensors(monkeypatch):
+    """A fake tensor has no data, so reading one on the host raises, as it would in a capture."""
     if not ON_GPU:
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    real = build(two_layers("qwen3"), owned=False, runner="fast").decoder
+    monkeypatch.setattr("stbon_engine.cache.manager.free_bytes", lambda _: 2**20)
+    monkeypatch.setattr("stbon_engine.cache.storage.Buffer.resize", fake_resize)
+    real, outputs = build(two_layers("qwen3"), owned=False, runner="fast").decoder, []
     with FakeTensorMode(allow_non_fake_inputs=True):
-        decoder = faked(real)
-        step = StaticStep(decoder, 16, decoder.new_hidden(4))
-        logits = decoder.logits(step.run())
-        features = chain_of_embedding(step.hidden.float())
+        monkeypatch.setattr(torch.Tensor, "data_ptr", lambda _: 0)
+        GraphedRunner(faked(real), VOCABULARY, lambda s: outputs.append(s()), 64, compiled=False)
         with pytest.raises(RuntimeError):
-            logits.nonzero()
-    assert (logits.shape, logits.device.type) == ((16, VOCABULARY), FAKE_DEVICE)
-    assert (features.shape, features.device.type) == ((4,), FAKE_DEVICE)
+            outputs[0].nonzero()
+    assert {output.device.type for output in outputs} == {FAKE_DEVICE}
+    assert [tuple(output.shape) for output in outputs if 64 in output.shape[:2]] == [
+        (real.levels, 64, real.width),
+        (3, 64),
+        (3, 64),
+        (64, 1),
+    ]
 
 
-def faked(decoder: Decoder):
+def fake_resize(buffer, slots, keep):
+    heads, _, size = buffer.tensor.shape
+    buffer.tensor = buffer.tensor.new_zeros(heads, min(slots, 256), size)
+
+
+def faked(decoder):
     def fake(tensor):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=FAKE_DEVICE)
 
+    holders = [vars(spec.cache) for spec in decoder.specs]
     for module in (*decoder._body.modules(), *decoder._head.modules()):
-        for tensors in (module._parameters, module._buffers, vars(module)):
-            tensors.update({name: fake(t) for name, t in tensors.items() if torch.is_tensor(t)})
-    for spec in decoder.specs:
-        spec.index_tensor = fake(spec.index_tensor)
+        holders += (module._parameters, module._buffers, vars(module))
+    for tensors in holders:
+        tensors.update({name: fake(t) for name, t in tensors.items() if torch.is_tensor(t)})
     decoder.device = torch.device(FAKE_DEVICE)
     return decoder
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"] if ON_GPU else ["llama"])
-def test_compiled_layers_match_transformers(family, caplog, monkeypatch):
-    if not ON_GPU:  # Tracing is what can go wrong here, and it needs no C++ compiler.
-        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+@torch.inference_mode()
+def test_compiled_layers_match_transformers(family, monkeypatch):
     model = two_layers(family)
-    runner = graphed(model, capture(), compiled=True)
-    if not ON_GPU:  # There is no graph to keep the compiled layers in.
-        monkeypatch.setattr(runner, "_capture", lambda step: (step(), step)[1])
-    check_random_trees(model, runner, steps=6 if ON_GPU else 1, prompt_lengths=(9,))
-    assert not [record for record in caplog.records if record.name == "stbon"]
+    if ON_GPU:
+        check_random_trees(model, graphed(model, capture(), compiled=True))
+        return
+    # Tracing is what can go wrong here, and it needs no C++ compiler.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    runner = graphed(model, uncaptured, rows=16)
+    with graphs._compiled_layers(runner.decoder):  # There is no graph to keep them in.
+        check_random_trees(model, runner, steps=1, prompt_lengths=(9,))

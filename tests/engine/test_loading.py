@@ -161,22 +161,22 @@ def test_a_handed_in_model_is_left_as_it_was(make_engine, options):
         make_engine(model, dtype="bfloat16")
 
 
-def test_a_failed_probe_reloads_the_model_for_the_portable_runner(tiny_folder, monkeypatch):
+def test_a_failed_probe_reloads_the_model_for_the_portable_runner(tiny_folder, monkeypatch, warned):
     monkeypatch.setattr(fusion.GatedMLP, "forward", lambda self, x: x)
     with Engine(tiny_folder) as engine:
         result = engine.generate("Hi", temperature=0, max_tokens=6)
-        assert engine.runner_name == "portable"
+        assert (engine.runner_name, warned("off by.*portable")) == ("portable", 1)
     assert result.token_ids == oracle.greedy(tiny_model(), result.prompt_token_ids, 6)
 
 
-def test_a_model_spread_over_devices_takes_the_portable_runner(tiny_folder):
+def test_a_model_spread_over_devices_takes_the_portable_runner(tiny_folder, warned):
     places = dict.fromkeys(
         ["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], "cpu"
     )
     places |= {"model.layers.0": "cpu", "model.layers.1": "disk", "model.layers.2": "cpu"}
     with Engine(tiny_folder, device_map=places) as engine:
         result = engine.generate("Hi", best_of=3, window=2, max_tokens=8, seed=0)
-        assert engine.runner_name == "portable"
+        assert (engine.runner_name, warned("several devices")) == ("portable", 1)
     oracle.assert_is_st_bon(tiny_model(), result, max_tokens=8, window=2)
     with Engine(tiny_folder, device_map="auto") as engine:
         assert engine.runner_name == "fast"
@@ -230,4 +230,4 @@ def test_one_calls_cache_does_not_hide_the_next_calls_peak(make_engine):
     engine.generate(" a" * 600, raw=True, best_of=1, max_tokens=1)
     with peak_memory(engine.device) as peak:
         engine.generate(" a" * 500, raw=True, best_of=1, max_tokens=1)
-    assert peak.bytes > 500 * engine.runner.token_bytes - 2**26
+    assert peak.bytes > engine.runner.cache.bytes_for(500) - 2**26

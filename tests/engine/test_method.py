@@ -31,11 +31,11 @@ def test_features_split_votes_and_winner(engine, reference, prompt, options):
 def test_equal_branches_share_a_row_and_the_split_is_capped(engine, reference):
     options = {"temperature": 1e-4, "max_split_step": 5, "window": 3, "max_tokens": 12}
     with stepping(engine) as stepper:
-        generation = stepper.start(STORY, **options)
+        stream = stepper.start(STORY, **options)
         stepper.step(3)
         (request,) = stepper.queues.running
-        assert (len(request.candidates), len(request.plan_decode().rows)) == (10, 1)
-    result = generation.result()
+        assert (len(request.candidates), len(request.sequences)) == (10, 1)
+    result = stream.result()
     oracle.assert_is_st_bon(reference, result, max_tokens=12, window=3, cap=5)
     assert (result.trace.split_step, result.trace.votes) == (5, [0] * 4)
 
@@ -49,12 +49,23 @@ def test_temperature_zero_is_greedy_decoding(engine, reference, penalty):
     assert (result.trace.votes, result.trace.branches) == ([], [expected])
 
 
-def test_the_winner_goes_on_as_its_own_sample_would(engine):
+def test_the_winner_goes_on_as_its_own_sample_would(engine, reference):
     alone = engine.generate(STORY, best_of=1, seed=3, max_tokens=30)
     raced = engine.generate(STORY, best_of=3, seed=3, max_tokens=30, window=4, top_k=20)
-    assert raced.trace.branches[0] == alone.token_ids[: len(raced.trace.branches[0])]
     longer = engine.generate(STORY, best_of=3, seed=3, max_tokens=30, window=30)
-    assert raced.token_ids == longer.trace.branches[raced.trace.winner]
+    prompt, winner = raced.prompt_token_ids, raced.trace.winner
+    assert len(raced.token_ids) == len(longer.trace.branches[winner]) == 30
+    oracle.assert_same_tokens(reference, prompt, raced.trace.branches[0], alone.token_ids, 3, 0)
+    own = longer.trace.branches[winner]
+    oracle.assert_same_tokens(reference, prompt, raced.token_ids, own, 3, winner)
+
+
+def test_only_a_draw_on_the_border_between_two_tokens_counts_as_a_tie():
+    model, tokens = tiny_model(), [5, 6, 7]
+    scores, ranked = oracle.forward(model, tokens)[0][-1].double().topk(20)
+    border, pair = float((scores / 0.7).softmax(0)[0]), ranked[:2].tolist()
+    assert oracle.is_tie(model, tokens, pair, border + 1e-6, top_p=1)
+    assert not oracle.is_tie(model, tokens, pair, border + 1e-4, top_p=1)
 
 
 def test_the_stream_holds_only_the_winners_text(engine):
@@ -67,10 +78,10 @@ def test_the_stream_holds_only_the_winners_text(engine):
 
 def test_shared_text_is_sent_before_the_vote(engine):
     with stepping(engine) as stepper:
-        generation = stepper.start(STORY, streamed=True, temperature=1e-4, max_tokens=30)
+        stream = stepper.start(STORY, streamed=True, temperature=1e-4, max_tokens=30)
         stepper.step(3)
         assert stepper.queues.running[0].racing
-        assert next(iter(generation)).text
+        assert next(iter(stream)).text
 
 
 def test_a_stop_string_ends_a_branch_across_tokens(engine):
@@ -91,16 +102,16 @@ def test_any_eos_id_ends_the_answer(make_engine):
 
 def test_hidden_states_and_the_losers_cache_end_with_the_vote(make_engine, monkeypatch):
     engine, captured, held = make_engine(), [], []
-    step = engine.runner.step
+    forward = engine.runner.forward
     monkeypatch.setattr(
-        engine.runner, "step", lambda batch: captured.append(batch[0].hidden) or step(batch)
+        engine.runner, "forward", lambda rows: captured.append(rows[0][0].hidden) or forward(rows)
     )
     with stepping(engine) as stepper:
-        generation = stepper.start("Hi", seed=0, max_tokens=40, draft=False)
+        stream = stepper.start("Hi", seed=0, max_tokens=40, draft=False)
         while stepper.queues.busy:
             stepper.step()
-            held.append(stepper.held_bytes)
-    trace = generation.result().trace
+            held.append(stepper.cache.used_bytes)
+    trace = stream.result().trace
     race = trace.split_step + 20
     assert captured == [True] * race + [False] * (40 - race)
     assert held[race - 1] < held[race - 2] / 3

@@ -1,12 +1,22 @@
+from collections import namedtuple
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from stbon_engine.sampling.sampler import Draw, sample, top_candidates, uniform
+from stbon_engine.sampling import sampler
+from stbon_engine.sampling.metadata import uniform
+from stbon_engine.sampling.sampler import SamplerShape, top_candidates
 
 DRAWS = 4000
+Draw = namedtuple("Draw", "row uniform temperature top_k top_p")
+
+
+def sample(logits, edited, draws, *, signals):
+    table = torch.tensor(draws, dtype=torch.float32)
+    return sampler.sample(logits, edited, table, SamplerShape.of(table.numpy(), signals=signals)).T
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def in_replicas(function):
 
     def call(_):
         replica = serve.get_replica_context().servable_object
-        return function(replica, list(replica._engine._worker.scheduler.queues.running))
+        return function(replica, list(replica._engine._worker.usable_loop().queues.running))
 
     actors = ray.util.list_named_actors(all_namespaces=True)
     named = [ray.get_actor(**actor) for actor in actors if "SERVE_REPLICA" in actor["name"]]
@@ -103,9 +103,7 @@ def test_seeded_answers_equal_the_local_engines(remote, local):
     assert len({result.text for result in results}) > 12
     assert results[0].trace.branches == expected[0].trace.branches
     assert results[0].trace.features[0] == pytest.approx(expected[0].trace.features[0], abs=1e-3)
-    assert all(
-        in_replicas(lambda replica, _: replica._engine._worker.scheduler.queues.prefixes.nbytes)
-    )
+    assert all(in_replicas(lambda replica, _: replica._engine.runner.cache.prefixes.nbytes))
 
 
 async def test_streams_and_counts_work_inside_an_event_loop(remote, local):
