@@ -31,7 +31,8 @@ class Updater:
             request, _, group, drawing = scheduled
             if request.awaited_step == batch.step:
                 request.awaited_step = None
-            self._queues.attempt(request, self._take, scheduled, output, draw, feature)
+            if any(drawing):
+                self._queues.attempt(request, self._take, scheduled, output, draw, feature)
             for rows, branches in zip(group, drawing, strict=True):
                 draw += rows.outputs * len(branches)
                 feature += rows.hidden
@@ -65,8 +66,6 @@ class Updater:
     def _take(self, scheduled: Scheduled, output: SamplerOutput, draw: int, feature: int) -> None:
         request, sequences, group, drawing = scheduled
         tokens, logprobs, certainties, features, last_layers = output
-        if not any(drawing):
-            return
         has_ended = False
         try:
             for sequence, rows, branches in zip(sequences, group, drawing, strict=True):
@@ -90,7 +89,7 @@ class Updater:
                 return
             raise
         request.runs_alone = request.failures > 1
-        if not request.is_being_judged:
+        if (has_ended or request.racing or request.stream.streamed) and not request.is_being_judged:
             self._advance_race(request, has_ended)
 
     def _verify(

@@ -98,4 +98,6 @@ def best(branches: Sequence[Branch], costs: Sequence[float]) -> int:
     """The index of the branch of least cost; ties go to the likelier, then the earlier."""
     least = min(costs)
     tied = [branch for branch, cost in zip(branches, costs, strict=True) if cost == least]
+    if len(tied) == 1:
+        return tied[0].index
     return min(tied, key=lambda branch: (-branch.mean_logprob, branch.index)).index
