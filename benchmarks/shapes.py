@@ -19,8 +19,14 @@ _FIELDS = (
 SHAPES = {
     "Llama-3-8B": ("llama", (128256, 4096, 14336, 32, 32, 8, False)),
     "Qwen2.5-0.5B": ("qwen2", (151936, 896, 4864, 24, 14, 2, True)),
+    "Qwen3.5-0.8B": ("qwen3_5_text", (248320, 1024, 3584, 24, 8, 2, True)),
     "toy": ("llama", (512, 64, 128, 2, 4, 2, False)),
     "deep toy": ("llama", (512, 64, 128, 32, 4, 2, False)),
+}
+
+
+_MORE = {
+    "Qwen3.5-0.8B": {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
 }
 
 
@@ -29,7 +35,7 @@ def random_model(
 ) -> tuple[Any, Any]:
     """A model and a tokenizer with no end token, so that every answer has its full length."""
     kind, sizes = SHAPES[name]
-    settings = dict(zip(_FIELDS, sizes, strict=True)) | changes
+    settings = dict(zip(_FIELDS, sizes, strict=True)) | _MORE.get(name, {}) | changes
     config = AutoConfig.for_model(
         kind,
         max_position_embeddings=2**17 + 2**10,

@@ -27,7 +27,7 @@ class StepLoop:
         self.runner = runner
         self.wake = threading.Event()
         """Set when another thread has work for it."""
-        self.queues = Queues(runner.cache)
+        self.queues = Queues(runner.cache, runner.rope_switch)
         self.judges = Judges(self.wake.set)
         self._scheduler = Scheduler(runner, self.queues, limits)
         self._updater = Updater(runner.cache, self.queues, self.judges)

@@ -6,8 +6,10 @@ load compares all of it with plain transformers.
 
 import ctypes
 import functools
+import inspect
+import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -88,7 +90,7 @@ def more_recompilations() -> AbstractContextManager[Any]:
 
 
 def takes_registered_attention(model: PreTrainedModel) -> bool:
-    return model._supports_attention_backend
+    return model._supports_attention_backend or model._can_set_attn_implementation()
 
 
 def set_attention(config: PreTrainedConfig, name: str) -> None:
@@ -101,3 +103,18 @@ def with_children(module: Module, **children: nn.Module) -> Module:
     new = object.__new__(type(module))
     vars(new).update(vars(module), _modules=module._modules | children)
     return new
+
+
+def names_in_forward(kind: type[nn.Module]) -> set[str]:
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    return set(code.co_names) if code else set()
+
+
+def forward_with_names(kind: type[nn.Module], names: Mapping[str, Any]) -> Callable[..., Any]:
+    """The class's forward, undecorated, with these in place of its module's globals."""
+    forward = inspect.unwrap(kind.forward)
+    scope = {**forward.__globals__, **names}
+    del scope["__name__"]  # torch.compile would look the names up in that module.
+    return types.FunctionType(
+        forward.__code__, scope, None, forward.__defaults__, forward.__closure__
+    )

@@ -52,19 +52,75 @@ FAST_FAMILIES = {
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3-moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2}),
 }
-PORTABLE_FAMILIES = {
-    "mamba": ("mamba", {"state_size": 4}),
-    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}),
-    "gpt-oss": ("gpt_oss", {"sliding_window": 8, "num_local_experts": 4}),
-    "bloom": ("bloom", {}),
-    "bamba": (
-        "bamba",
-        {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+_DELTA = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 8, "mamba_n_groups": 2}
+_CONVOLVED = {"layer_types": ["conv", "full_attention", "conv"]}
+RECURRENT_FAMILIES = {
+    "qwen3.5": ("qwen3_5_text", _DELTA),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA | _EXPERTS),
+    "qwen3-next": ("qwen3_next", _DELTA | _EXPERTS),
+    "lfm2": ("lfm2", _CONVOLVED),
+    "lfm3": ("lfm3", _CONVOLVED),
+    "granite4-h": (
+        "granitemoehybrid",
+        {"layer_types": _DELTA["layer_types"], "num_local_experts": 4, **_MAMBA},
     ),
-    "phi3-longrope": (
+    "nemotron3": (
+        "nemotron_h",
+        {
+            "layers_block_type": ["linear_attention", "mlp", "full_attention", "moe"],
+            "mamba_num_heads": 8,
+            "mamba_head_dim": 16,
+            "ssm_state_size": 8,
+            "n_groups": 2,
+            "n_routed_experts": 4,
+            "moe_intermediate_size": 16,
+            "moe_shared_expert_intermediate_size": 16,
+        },
+    ),
+    "bamba": ("bamba", {"attn_layer_indices": [1], **_MAMBA}),
+}
+FAST_FAMILIES |= RECURRENT_FAMILIES | {
+    "gpt-oss": ("gpt_oss", {"sliding_window": 8, "num_local_experts": 4}),
+    "llama4": (
+        "llama4_text",
+        {
+            "no_rope_layers": [1, 0, 1],
+            "attention_chunk_size": 8,
+            "floor_scale": 4,
+            "num_local_experts": 4,
+            "intermediate_size_mlp": 32,
+        },
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        {
+            "num_key_value_heads": 4,
+            "head_dim": 8,
+            "kv_lora_rank": 24,
+            "q_lora_rank": 32,
+            "qk_rope_head_dim": 8,
+            "qk_nope_head_dim": 16,
+            "v_head_dim": 12,
+            "first_k_dense_replace": 1,
+            "n_routed_experts": 4,
+            "n_group": 1,
+            "topk_group": 1,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+        },
+    ),
+    "phi4-mini": (
         "phi3",
         {
-            "original_max_position_embeddings": 44,
+            "original_max_position_embeddings": 100,
             "rope_parameters": {
                 "rope_type": "longrope",
                 "short_factor": [1.0] * 8,
@@ -72,6 +128,11 @@ PORTABLE_FAMILIES = {
             },
         },
     ),
+}
+ODD_FAMILIES["qwen4"] = ("qwen4_text", _DELTA | {"layer_types": None, "num_hidden_layers": 4})
+PORTABLE_FAMILIES = {
+    "mamba": ("mamba", {"state_size": 4}),
+    "bloom": ("bloom", {}),
 }
 
 

@@ -40,11 +40,11 @@ class EagerAttention:
         if (plan := self._plans.get(spec.window)) is None:
             plan = self._plans[spec.window] = _Plan(self._metadata[spec.window], spec)
         spec.cache.tensor.index_copy_(1, plan.written, key_value.transpose(0, 1))
-        if len(plan.first) == 1 and not plan.later:
+        merged = bool(plan.later) or spec.sinks is not None
+        if len(plan.first) == 1 and not merged:
             mixed, _ = plan.first[0].attend(spec, query, key_value, merged=False)
             return mixed.reshape(1, len(query), -1)
 
-        merged = bool(plan.later)
         output = query.new_empty(query.shape, dtype=torch.float32 if merged else query.dtype)
         logs = output.new_empty(query.shape[:2])
         for part in plan.first:
@@ -57,6 +57,8 @@ class EagerAttention:
             before = logs[part.rows]
             output[part.rows].lerp_(mixed.float(), (log - before).sigmoid_()[..., None])
             torch.logaddexp(before, log, out=before)
+        if spec.sinks is not None:
+            output *= (logs - spec.sinks).sigmoid_()[..., None]
         return output.to(query.dtype).view(1, len(query), -1)
 
 

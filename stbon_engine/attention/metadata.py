@@ -1,4 +1,4 @@
-"""Which slots each row of a step writes and reads, in one kind of layer. It has no masks."""
+"""Which slots each row of a step writes and reads, in each kind of layer. It has no masks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,8 @@ from stbon_engine.cache.tables import Slots
 from stbon_engine.rows import StepRows
 
 Indexes = NDArray[np.int64]
+FIRST, COUNT, SOURCE, TARGET, SEQUENCE, OFFSET = range(6)
+"""The fields of `state_metadata`: four for each sequence, and two for each row."""
 
 
 @dataclass
@@ -56,8 +58,11 @@ class AttentionMetadata:
         return shared | own
 
 
-def attention_metadata(batch: StepRows, kind: int, window: int | None) -> AttentionMetadata:
-    """`kind` is the index of these layers' table in each sequence's cache."""
+def attention_metadata(
+    batch: StepRows, kind: int, spans: Indexes | None = None, window: int | None = None
+) -> AttentionMetadata:
+    """`kind` is the index of these layers' table in each sequence's cache. With a `window`, `spans`
+    says how many of its latest tokens each row sees."""
     lists, sequences, trees = [], list[int](), []
     end = row = 0
     for group in batch:
@@ -76,17 +81,22 @@ def attention_metadata(batch: StepRows, kind: int, window: int | None) -> Attent
             count, start, end = len(rows.tokens), end, end + len(own)
             sequences += (count, row, start, end, first_row, shared_start, shared_start + shared)
             if rows.parents:
-                trees.append((row, rows.parents))
+                trees.append((row, rows))
             row += count
 
     fields = np.array(sequences).reshape(-1, 7).T
     count, first, start, stop, *shared_fields = fields.repeat(fields[0], axis=1)
     stop = stop - count + np.arange(1, row + 1) - first
     skipped = np.zeros(row, np.int64)
-    for row, parents in trees:
-        skipped[row : row + len(parents)] = _skipped(parents)
-    if window is not None:
-        start = np.maximum(start, stop - window - np.bitwise_count(skipped))
+    lowest = stop - (stop if spans is None else spans)
+    for root, rows in trees:
+        skipped[root : root + len(rows.tokens)] = _skipped(rows.parents or [])
+        for row in range(len(rows.tokens)) if spans is not None else ():
+            path, span = rows.ancestors(row), spans[root + row]  # type: ignore[index]
+            lowest[root + row] = (
+                stop[root] - 1 + (path[-span] if span <= len(path) else len(path) - span)
+            )
+    start = np.maximum(start, lowest)
     request_first, shared_starts, shared_stops = shared_fields
     return AttentionMetadata(
         np.frombuffer(bytearray().join(lists), np.int32),
@@ -94,6 +104,27 @@ def attention_metadata(batch: StepRows, kind: int, window: int | None) -> Attent
         Ranges(start, stop, first),
         skipped,
     )
+
+
+def state_metadata(batch: StepRows) -> Indexes:
+    """For recurrent layers: [fields, rows]. A source of -1 is a state of zeros."""
+    sequences, row = list[int](), 0
+    for group in batch:
+        for rows in group:
+            if count := len(rows.tokens):
+                state: Any = rows.cache.tables[-1]
+                sequences += (
+                    row,
+                    count,
+                    -1 if state.source is None else state.source,
+                    state.target,
+                )
+                row += count
+    table, fields = np.zeros((OFFSET + 1, row), np.int64), np.array(sequences, int).reshape(-1, 4).T
+    table[:SEQUENCE, : fields.shape[1]] = fields
+    table[SEQUENCE] = np.arange(fields.shape[1]).repeat(fields[COUNT])
+    table[OFFSET] = np.arange(row) - fields[FIRST].repeat(fields[COUNT])
+    return table
 
 
 def _skipped(parents: list[int]) -> list[int]:

@@ -24,6 +24,8 @@ class AttentionSpec:
     scale: float
     window: int | None
     softcap: float | None
+    sinks: Tensor | None = None
+    """For each head, in float32, the score of a key that has no value."""
 
 
 class Attention(Protocol):
@@ -40,9 +42,13 @@ def _transformers_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
     spec: Any = module.stbon_spec
+    variant: Any = getattr(module, "stbon_variant", None)
+    if variant is not None:
+        query = variant.query(query, kwargs["stbon_positions"])
     key_value = torch.cat((key[0].transpose(0, 1), value[0].transpose(0, 1)), dim=1)
     output = kwargs["stbon_attention"](spec, query[0].transpose(0, 1), key_value)
-    return output.unflatten(-1, (spec.heads, spec.head_size)), None
+    output = output.unflatten(-1, (spec.heads, spec.head_size))
+    return output if variant is None else variant.output(output), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _transformers_attention)

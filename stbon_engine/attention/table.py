@@ -60,4 +60,5 @@ class TableAttention:
             self._first_fields[spec.window],
             spec.scale,
             spec.softcap or 0.0,
+            spec.sinks,
         )

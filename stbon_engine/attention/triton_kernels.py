@@ -37,6 +37,7 @@ def attend(
     first_field: int,
     scale: float,
     softcap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Store the keys and values, attend in slices of both ranges, and merge the slices."""
     rows, heads, size = query.shape
@@ -69,7 +70,7 @@ def attend(
         num_warps=tile.warps,
         **sizes,
     )
-    _merge[rows, heads](parts, weights, table, output, SLICES=2 * slices, **sizes)
+    _merge[rows, heads](parts, weights, sinks, table, output, SLICES=2 * slices, **sizes)
     return output
 
 
@@ -79,26 +80,30 @@ def _(query: Tensor, *_: object) -> Tensor:
 
 
 @triton.jit
-def _entry(table, field):
+def entry(table, field):
     return table + field * tl.num_programs(0) + tl.program_id(0)
 
 
 @triton.jit
 def _slot_list(table):
-    return tl.load(_entry(table, SLOTS)).to(tl.pointer_type(tl.int32))
+    return tl.load(entry(table, SLOTS)).to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def cache_start(location, like):
+    return tl.multiple_of(tl.load(location).to(tl.pointer_type(like.dtype.element_ty)), 16)
 
 
 @triton.jit
 def _head_in_cache(location, head, like, SIZE: tl.constexpr):
-    cache = tl.multiple_of(tl.load(location).to(tl.pointer_type(like.dtype.element_ty)), 16)
-    return cache + head * tl.load(location + 1) * SIZE
+    return cache_start(location, like) + head * tl.load(location + 1) * SIZE
 
 
 @triton.jit
 def _store(
     key_value, row_stride, head_stride, table, location, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ):
-    stop = tl.load(_entry(table, OWN + STOP))
+    stop = tl.load(entry(table, OWN + STOP))
     if stop == 0:
         return
     row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
@@ -128,7 +133,7 @@ def _attend_slice(
     first, kv_head, piece = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     kv_heads, slices = tl.num_programs(1), tl.num_programs(2) // 2
     ranges = SHARED + piece // slices * (OWN - SHARED)
-    span = tl.load(_entry(table, ranges + SPAN)).to(tl.int32)
+    span = tl.load(entry(table, ranges + SPAN)).to(tl.int32)
     if span == 0:
         return
     keys = _head_in_cache(location, kv_head, query, SIZE)
@@ -141,9 +146,9 @@ def _attend_slice(
     real = (row < span)[:, None] & (dims < SIZE)[None, :]
     places = (first + row) * row_stride + head * head_stride
     asked = tl.load(query + places[:, None] + dims[None, :], real, 0.0)
-    starts = tl.load(_entry(table, ranges + START) + row, row < span, 2**30).to(tl.int32)
-    stops = tl.load(_entry(table, ranges + STOP) + row, row < span, 0).to(tl.int32)
-    skipped = tl.load(_entry(table, ranges + SKIPPED) + row, row < span, 0).to(tl.int32)
+    starts = tl.load(entry(table, ranges + START) + row, row < span, 2**30).to(tl.int32)
+    stops = tl.load(entry(table, ranges + STOP) + row, row < span, 0).to(tl.int32)
+    skipped = tl.load(entry(table, ranges + SKIPPED) + row, row < span, 0).to(tl.int32)
 
     peak = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
@@ -179,15 +184,25 @@ def _attend_slice(
 
 @triton.jit
 def _merge(
-    parts, weights, table, output, SLICES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    parts,
+    weights,
+    sinks,
+    table,
+    output,
+    SLICES: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     place = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     pieces, dims = tl.arange(0, SLICES), tl.arange(0, BLOCK)
     part, ranges = place * SLICES + pieces, SHARED + pieces // (SLICES // 2) * (OWN - SHARED)
-    real = tl.load(_entry(table, ranges + STOP)) > tl.load(_entry(table, ranges + START))
+    real = tl.load(entry(table, ranges + STOP)) > tl.load(entry(table, ranges + START))
     logs = tl.load(weights + part, real, -1e30)
     shares = tl.exp(logs - tl.max(logs, 0))
     filled = (real & (shares > 0))[:, None] & (dims < SIZE)[None, :]
     mixed = tl.load(parts + part[:, None] * SIZE + dims[None, :], filled, 0.0)
-    merged = tl.sum(mixed * shares[:, None], 0) / tl.sum(shares, 0)
+    total = tl.sum(shares, 0)
+    if sinks is not None:
+        total += tl.exp(tl.minimum(tl.load(sinks + tl.program_id(1)) - tl.max(logs, 0), 80.0))
+    merged = tl.sum(mixed * shares[:, None], 0) / total
     tl.store(output + place * SIZE + dims, merged.to(output.dtype.element_ty), dims < SIZE)

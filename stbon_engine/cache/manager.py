@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import cast
 
 from stbon_engine.cache.pool import BlockPool
 from stbon_engine.cache.prefix import Ending, PrefixCache, Tokens
@@ -16,14 +15,16 @@ logger = logging.getLogger("stbon")
 
 class CacheManager:
     def __init__(self, kinds: Sequence[Callable[[], Table]], sums: Buffer) -> None:
-        """Each of `kinds` makes an empty table for one kind of layer."""
+        """Each of `kinds` makes an empty table for one kind of layer. A recurrent kind is last."""
         self._kinds = kinds
         self._samples = [make() for make in kinds]
         layer_pools = [table.pool for table in self._samples]
         self.sums = BlockPool(1, [sums])
         self.pools = [*layer_pools, self.sums]
-        self.shares_prefixes = all(isinstance(table, BlockTable) for table in self._samples)
-        self.prefixes = PrefixCache(layer_pools, ending_bytes=sums.slot_bytes)
+        paged = [table.pool for table in self._samples if isinstance(table, BlockTable)]
+        states = [table.pool for table in self._samples if isinstance(table, StateTable)]
+        self.shares_prefixes = len(paged) + len(states) == len(kinds)
+        self.prefixes = PrefixCache(paged, next(iter(states), None), ending_bytes=sums.slot_bytes)
         self.budget, self.prefix_budget = free_bytes(sums.tensor.device), 0
         self._is_short = False
 
@@ -37,12 +38,13 @@ class CacheManager:
         layers = sum(table.blocks_for(tokens) * table.pool.block_bytes for table in self._samples)
         return layers + hidden * self.sums.block_bytes
 
-    def new(self, prompt_length: int) -> SequenceCache:
-        return SequenceCache([make() for make in self._kinds], prompt_length)
+    def new(self, prompt_length: int, *, is_long: bool = False) -> SequenceCache:
+        return SequenceCache([make() for make in self._kinds], prompt_length, is_long)
 
     def fork(self, cache: SequenceCache) -> SequenceCache:
         tables = [table.fork() for table in cache.tables]
-        return SequenceCache(tables, cache.prompt_length, cache.sums and cache.sums.fork())
+        sums = cache.sums and cache.sums.fork()
+        return SequenceCache(tables, cache.prompt_length, cache.is_long, sums)
 
     def free(self, cache: SequenceCache) -> None:
         for table in filter(None, (*cache.tables, cache.sums)):
@@ -52,18 +54,16 @@ class CacheManager:
         """Take the blocks that these rows need, or say that the cache is full."""
         for rows in group:
             cache, count = rows.cache, len(rows.tokens)
-            tables = cache.tables
             if rows.hidden:
                 cache.sums = cache.sums or StateTable(self.sums)
-                tables = [*tables, cache.sums]
+                if (needed := cache.sums.blocks_needed(1)) and not self._take(cache.sums, needed):
+                    return False
             elif cache.sums:
                 cache.sums.free()
                 cache.sums = None
-            for table in tables:
-                if needed := table.blocks_needed(count):
-                    if not self._make_room(table.pool, needed):
-                        return False
-                    table.take(needed)
+            for table in cache.tables:
+                if (needed := table.blocks_needed(count)) and not self._take(table, needed):
+                    return False
         return True
 
     def append(self, group: Sequence[Rows]) -> None:
@@ -79,18 +79,10 @@ class CacheManager:
         for table in cache.tables:
             table.accept(count, path)
 
-    def known_prefix(self, prompt: Tokens) -> int:
-        return self.prefixes.known(prompt)
-
-    def reuse_prefix(
-        self, cache: SequenceCache, prompt: Tokens, held: int, *, hidden: bool
-    ) -> tuple[int, Ending | None]:
-        return self.prefixes.reuse(_paged(cache), prompt, held, hidden=hidden)
-
     def publish(self, cache: SequenceCache, tokens: Tokens, ending: Ending | None = None) -> None:
         """Offer a sequence's tokens to other prompts, even to those later in the same step."""
         if self.shares_prefixes and self.prefix_budget:
-            self.prefixes.insert(_paged(cache), tokens, ending)
+            self.prefixes.insert(cache, tokens, ending)
 
     def evict_prefixes(self, *, everything: bool = False) -> None:
         while (everything or self.prefixes.nbytes > self.prefix_budget) and self.prefixes.evict():
@@ -101,7 +93,8 @@ class CacheManager:
         for pool in self.pools:
             self._resize(pool.trim)
 
-    def _make_room(self, pool: BlockPool, count: int) -> bool:
+    def _take(self, table: Table, count: int) -> bool:
+        pool = table.pool
         spare = self.budget - count * pool.block_bytes
         if sum(each.taken * each.block_bytes for each in self.pools) > spare:
             spare -= self.used_bytes
@@ -115,6 +108,7 @@ class CacheManager:
             while pool.taken + count > pool.capacity:
                 if not self.prefixes.evict():
                     return False
+        table.take(count)
         return True
 
     def _resize(self, resize: Callable[[], None]) -> bool:
@@ -129,7 +123,3 @@ class CacheManager:
             return False
         self._is_short = False
         return True
-
-
-def _paged(cache: SequenceCache) -> list[BlockTable]:
-    return cast(list[BlockTable], cache.tables)

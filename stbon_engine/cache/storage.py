@@ -10,6 +10,7 @@ class Buffer:
 
     def __init__(self, heads: int, size: int, dtype: torch.dtype, device: torch.device) -> None:
         self.tensor = torch.empty((heads, 0, size), dtype=dtype, device=device)
+        self.size, self.dtype = size, dtype
         self.slot_bytes = heads * size * dtype.itemsize
         self.location = torch.zeros(2, dtype=torch.long, device=device)
         """The tensor's address and slots. A captured graph reads them, so it outlives a resize."""

@@ -148,8 +148,8 @@ class SlidingTable(BlockTable):
 class StateTable(Table):
     """A state of fixed size that each step replaces, in a block of one slot.
 
-    A step reads `source` and writes `target`. They differ while a fork shares the state, so no
-    copy is ever made. A step must read all its sources before it writes a target.
+    A step reads `source` and writes `target`. They differ while a fork or the prefix cache shares
+    the state, so no copy is ever made.
     """
 
     source: int | None = None
@@ -160,13 +160,22 @@ class StateTable(Table):
         return 1
 
     def blocks_needed(self, count: int) -> int:
-        return int(not self.blocks or self.pool.is_shared(self.blocks[-1]))
+        # The last source was held until now, so that nobody wrote it while its step read it.
+        if len(self.blocks) > 1 and self.target is not None:
+            stale = self.blocks.index(self.target)
+            self.pool.release(self.blocks[:stale])
+            del self.blocks[:stale]
+        return int(count > 0 and (not self.blocks or self.pool.is_shared(self.blocks[-1])))
 
     def append(self, count: int) -> None:
-        self.source, self.target = self.target, self.blocks[-1]
-        if len(self.blocks) > 1:
-            self.pool.release(self.blocks[:-1])
-            del self.blocks[:-1]
+        if count:
+            self.source, self.target = self.target, self.blocks[-1]
+
+    def adopt(self, block: int) -> None:
+        """Go on from a state that another sequence has computed."""
+        self.pool.share([block])
+        self.free()
+        self.blocks, self.target = [block], block
 
 
 @dataclass(slots=True, eq=False)
@@ -174,6 +183,8 @@ class SequenceCache:
     tables: list[Table]
     """One for each kind of layer."""
     prompt_length: int
+    is_long: bool = False
+    """Whether its keys have LongRoPE's rotation for long sequences."""
     sums: StateTable | None = None
     """Its hidden states, summed, for as long as a strategy needs them."""
 

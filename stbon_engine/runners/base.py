@@ -37,8 +37,11 @@ class Runner(ABC):
     name: str
     chunks_prompts = True
     """Whether a prompt may be split over steps."""
-    max_draft_depth = 0
-    """With 0, a sequence takes one token a step after its prompt."""
+    chunks_answers = False
+    """Whether a sequence may take several tokens a step after its prompt."""
+    takes_drafts = False
+    rope_switch: int | None = None
+    """The length past which a sequence must be computed again, with `is_long`."""
     overlaps = False
     """Whether a step may be queued before the last one's tokens have been read."""
 

@@ -1,5 +1,6 @@
 """The fast runner: transformers' model classes over our attention and paged cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,16 +9,21 @@ import torch
 from torch import Tensor
 
 from stbon_engine.attention.eager import EagerAttention
-from stbon_engine.attention.metadata import AttentionMetadata, attention_metadata
+from stbon_engine.attention.metadata import (
+    AttentionMetadata,
+    Indexes,
+    attention_metadata,
+    state_metadata,
+)
+from stbon_engine.attention.recurrent import EagerStates
 from stbon_engine.cache.manager import CacheManager
 from stbon_engine.cache.pool import BlockPool
 from stbon_engine.cache.storage import Buffer
-from stbon_engine.cache.tables import BLOCK_SIZE, BlockTable, SlidingTable
+from stbon_engine.cache.tables import BLOCK_SIZE, BlockTable, SlidingTable, StateTable, Table
 from stbon_engine.devices import upload
 from stbon_engine.model.decoder import Decoder
 from stbon_engine.rows import Rows, StepRows
 from stbon_engine.runners.base import ModelOutput, Runner
-from stbon_engine.speculative.ngram import MAX_DRAFT_TOKENS
 
 
 @dataclass
@@ -31,24 +37,28 @@ class FlatStep:
     hidden: bool
     attention: dict[int | None, AttentionMetadata]
     """For each sliding window."""
+    states: Indexes | None
 
 
 class FastRunner(Runner):
     name = "fast"
+    chunks_answers = True
 
     def __init__(self, decoder: Decoder, vocab_size: int) -> None:
         self.decoder = decoder
         self._windows = list(dict.fromkeys(spec.window for spec in decoder.specs))
-        kinds = []
+        kinds: list[Callable[[], Table]] = []
         for window in self._windows:
             pool = BlockPool(BLOCK_SIZE, [s.cache for s in decoder.specs if s.window == window])
             kinds.append(
                 partial(SlidingTable, pool, window) if window else partial(BlockTable, pool)
             )
+        if states := decoder.recurrence.buffers:
+            kinds.append(partial(StateTable, BlockPool(1, states)))
         sums = Buffer(decoder.levels, decoder.width, torch.float32, decoder.device)
         super().__init__(CacheManager(kinds, sums), decoder.device, vocab_size)
-        # A draft token must have all the drafts before it in its window.
-        self.max_draft_depth = min(window or MAX_DRAFT_TOKENS + 1 for window in self._windows) - 1
+        self.is_recurrent, self.rope_switch = bool(states), decoder.rope_switch
+        self.takes_drafts = not self.is_recurrent  # Each draft token would need a state of its own.
         self.overlaps = decoder.device.type == "cuda"
 
     def forward(self, batch: StepRows) -> ModelOutput:
@@ -72,8 +82,10 @@ class FastRunner(Runner):
         if count := len(flat.tokens):
             inputs = upload(np.array(flat.tokens + flat.positions + flat.picks), self.device)
             tokens, positions, picks = inputs.split([count, count, len(flat.picks)])
-            attention = EagerAttention(flat.attention)
-            self.decoder.run(self.resolved(tokens), positions, attention, picks, states)
+            attention, recurrent = EagerAttention(flat.attention), None
+            if flat.states is not None:
+                recurrent = EagerStates(flat.states, self.decoder.recurrence.widths, self.device)
+            self.decoder.run(self.resolved(tokens), positions, attention, recurrent, picks, states)
         return states
 
     def resolved(self, tokens: Tensor) -> Tensor:
@@ -102,10 +114,23 @@ class FastRunner(Runner):
                     positions += _positions(rows)
                 tokens += rows.tokens
         attention = {
-            window: attention_metadata(batch, kind, window)
+            window: attention_metadata(batch, kind, self._spans(positions, window), window)
             for kind, window in enumerate(self._windows)
         }
-        return FlatStep(tokens, positions, picks, hidden, attention), endings
+        if self.rope_switch:
+            longs = [rows.cache.is_long for group in batch for rows in group for _ in rows.tokens]
+            positions = [
+                ~at if is_long else at for at, is_long in zip(positions, longs, strict=True)
+            ]
+        states = state_metadata(batch) if self.is_recurrent else None
+        return FlatStep(tokens, positions, picks, hidden, attention, states), endings
+
+    def _spans(self, positions: list[int], window: int | None) -> Indexes | None:
+        if window is None:
+            return None
+        if self.decoder.chunked:
+            return np.array(positions, np.int64) % window + 1
+        return np.full(len(positions), window)
 
 
 def _positions(rows: Rows) -> list[int] | range:

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from stbon_engine import private
+from stbon_engine.attention.metadata import OFFSET
 from stbon_engine.attention.table import TableAttention, TableLayout
+from stbon_engine.attention.triton_states import TableStates
 from stbon_engine.model.decoder import Decoder
 from stbon_engine.rows import MAX_OUTPUTS
 from stbon_engine.runners.capture import Capture, Graph
@@ -22,7 +24,7 @@ from stbon_engine.sampling.features import add_hidden
 from stbon_engine.sampling.metadata import TOP_P, SamplingMetadata
 from stbon_engine.sampling.sampler import SamplerShape
 
-_TOKEN, _POSITION, _PICK, _ATTENTION = range(4)
+_TOKEN, _POSITION, _PICK, _STATES = range(4)
 _BUCKETS = (
     1,
     4,
@@ -62,7 +64,8 @@ class GraphedRunner(FastRunner):
         self.overlaps = True
         self.buckets = [rows for rows in _BUCKETS if rows <= bucket(most_rows)]
         self._capture = capture
-        self._layout = TableLayout(decoder.specs, first_field=_ATTENTION)
+        self._state_fields = slice(_STATES, _STATES + self.is_recurrent * (OFFSET + 1))
+        self._layout = TableLayout(decoder.specs, first_field=self._state_fields.stop)
         self._states = decoder.new_states(MAX_OUTPUTS, hidden=True).zero_()
         self._top_k = min(_TOP_K, vocab_size)
         # Padding rows add their states to the first slot.
@@ -92,6 +95,8 @@ class GraphedRunner(FastRunner):
             table = np.zeros((self._layout.fields, rows), np.int64)
             table[_TOKEN, :count], table[_POSITION, :count] = flat.tokens, flat.positions
             table[_PICK, : len(flat.picks)] = flat.picks
+            if flat.states is not None:
+                table[self._state_fields, :count] = flat.states
             self._layout.fill(table, flat.attention)
             self._layers[rows](table)
         return self._states[:, : len(flat.picks)]
@@ -120,7 +125,10 @@ class GraphedRunner(FastRunner):
     def _run_layers(self, table: Tensor) -> Tensor:
         picks = table[_PICK, :MAX_OUTPUTS]
         states, attention = self._states[:, : len(picks)], TableAttention(table, self._layout)
-        self.decoder.run(self.resolved(table[_TOKEN]), table[_POSITION], attention, picks, states)
+        tokens, recurrent = self.resolved(table[_TOKEN]), None
+        if self.is_recurrent:
+            recurrent = TableStates(table[self._state_fields], self.decoder.recurrence.widths)
+        self.decoder.run(tokens, table[_POSITION], attention, recurrent, picks, states)
         return states
 
     def _draw(self, signals: bool, draws: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from stbon_engine.model.survey import UnsupportedModelError, twin
+from stbon_engine.model.survey import UnsupportedModelError, rope_switch_length, twin
 from stbon_engine.rows import MAX_OUTPUTS, Rows
 from stbon_engine.runners.agreement import disagreement
 from stbon_engine.runners.base import ModelOutput, Runner
@@ -29,7 +29,8 @@ class Probe:
     def __init__(self, model: PreTrainedModel, *, quantized: bool = False) -> None:
         config, device = model.config.get_text_config(decoder=True), input_device(model)
         length = (_CPU_PROMPT if device.type == "cpu" else _GPU_PROMPT) + 2
-        length = min(length, getattr(config, "max_position_embeddings", None) or length)
+        limits = getattr(config, "max_position_embeddings", None), rope_switch_length(config)
+        length = min(filter(None, (length, *limits)))
         self._tokens = [(1000 + 371 * index) % config.vocab_size for index in range(length)]
         tokens = torch.tensor([self._tokens], device=device)
         self._expected = twin(model)(tokens, output_hidden_states=True, use_cache=False)

@@ -22,6 +22,7 @@ from stbon_engine.runners.probe import Probe
 from stbon_engine.scheduler.limits import StepLimits
 
 logger = logging.getLogger("stbon")
+_LARGEST_TRITON_HEAD = 512
 
 
 def choose_runner(
@@ -36,6 +37,8 @@ def choose_runner(
         damaged = False
         try:
             check_plain(model)
+            if owned and reload is None:  # It could not be had again, so try it on a copy first.
+                install_attention(twin(model))
             damaged = owned
             return _fast_runner(model if owned else twin(model), options, owned=owned)
         except Exception as error:
@@ -60,15 +63,15 @@ def choose_runner(
 
 def _fast_runner(model: PreTrainedModel, options: LoadingOptions, *, owned: bool) -> FastRunner:
     probe = Probe(model, quantized=options.quantize is not None)
-    specs, layers = install_attention(model.eval())
+    decoder = install_attention(model.eval())
+    layers = decoder.layers
     fuse_blocks(layers)
     if owned or options.quantize:
         pack_weights(model, layers, int8=options.quantize == "int8")
     if owned and model.device.type == "cpu":
         release_checkpoint(model)
-    decoder = Decoder(model, specs, layers)
     most_rows = StepLimits.of(options, model.device.type).most_rows
-    for loss, capture, compiled in _gpu_paths(model, options):
+    for loss, capture, compiled in _gpu_paths(model, decoder, options):
         try:
             from stbon_engine.runners.graphed import GraphedRunner
 
@@ -87,10 +90,13 @@ def _fast_runner(model: PreTrainedModel, options: LoadingOptions, *, owned: bool
 
 
 def _gpu_paths(
-    model: PreTrainedModel, options: LoadingOptions
+    model: PreTrainedModel, decoder: Decoder, options: LoadingOptions
 ) -> Iterator[tuple[str, Callable[[], Capture], bool]]:
     """Fastest first: what is lost if it fails, its capture, and whether it is compiled."""
     if model.device.type != "cuda":
+        return
+    if (size := max(spec.head_size for spec in decoder.specs)) > _LARGEST_TRITON_HEAD:
+        logger.warning("Steps run without Triton's attention: a head of %d is too large.", size)
         return
     if options.cuda_graphs and _routes_on_host(model):
         logger.warning("Steps run without CUDA graphs: the experts are routed on the host here.")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from stbon_engine.cache.manager import CacheManager
 from stbon_engine.rows import MAX_OUTPUTS
+from stbon_engine.runners.base import Runner
 from stbon_engine.scheduler.batch import Batch, Scheduled
 from stbon_engine.scheduler.limits import StepLimits
 from stbon_engine.scheduler.queues import Queues
@@ -16,13 +16,16 @@ _INDEXED_PROMPT = 8192
 
 
 class Drafts:
-    def __init__(self, cache: CacheManager, queues: Queues, limits: StepLimits, depth: int) -> None:
-        self._cache, self._queues, self._limits, self._depth = cache, queues, limits, depth
+    def __init__(self, runner: Runner, queues: Queues, limits: StepLimits) -> None:
+        self._runner, self._queues, self._limits = runner, queues, limits
         self.cost = StepCost(limits.row_cost)
 
     def add(self, batch: Batch) -> bool:
         """Says whether any request drafts, and so needs this step's tokens for its next."""
-        if not self._depth or sum(len(s.rows) for s in batch.decodes) > self._limits.drafted_rows:
+        if (
+            not self._runner.takes_drafts
+            or sum(len(s.rows) for s in batch.decodes) > self._limits.drafted_rows
+        ):
             return False
         drafting = [scheduled for scheduled in batch.decodes if _drafts(scheduled)]
         offers: dict[int, Iterator[DraftToken]] = {}
@@ -46,13 +49,14 @@ class Drafts:
             request.proposer = NgramProposer(request.prompt[-_INDEXED_PROMPT:].tolist())
         for branch in request.branches:
             request.proposer.read(branch.index, branch.tokens)
+        end = request.end(self._runner.rope_switch)
         tips = [
             Tip(
                 branch.tokens,
                 branch.matcher.forced() if branch.matcher else (),
-                min(request.limit - len(branch.tokens) - 1, self._depth),
+                end - rows.position - 1,
             )
-            for branch, *_ in scheduled.drawing
+            for rows, (branch, *_) in zip(scheduled.rows, scheduled.drawing, strict=True)
         ]
         offers[index] = request.proposer.propose(tips)
 
@@ -66,7 +70,7 @@ class Drafts:
             rows.tokens.append(token)
             rows.parents = [*(rows.parents or [-1]), row]
             rows.outputs += 1
-        if fits := self._cache.reserve(group):
+        if fits := self._runner.cache.reserve(group):
             scheduled.rows[:] = group
         return fits
 

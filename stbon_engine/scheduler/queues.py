@@ -1,6 +1,7 @@
 """The waiting and running queues: who holds cache, who gives it up, and how a request leaves."""
 
 import logging
+import math
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -23,8 +24,8 @@ _WATERMARK = 0.9
 class Queues:
     """Only `submit` may be called from other threads than the step loop's."""
 
-    def __init__(self, cache: CacheManager) -> None:
-        self._cache = cache
+    def __init__(self, cache: CacheManager, rope_switch: int | None) -> None:
+        self._cache, self._rope_switch = cache, rope_switch
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         """The oldest is first."""
@@ -49,6 +50,14 @@ class Queues:
             if request.stream.cancelled:
                 self.retire(request)
 
+    def switch_rotations(self) -> None:
+        """LongRoPE puts every key out of date once a sequence is long. A request's branches share
+        their prompt's keys, so each waits at that length until the last has reached it."""
+        for request in self.running[::-1] if self._rope_switch else ():
+            is_running = any(branch.is_running for branch in request.candidates)
+            if is_running and request.sequences[0].cache.is_long != self._is_long(request):
+                self.preempt(request)
+
     def admit(self) -> None:
         """First come, first served, while what they need at once fits beside what is in use."""
         if not self.waiting:
@@ -59,12 +68,13 @@ class Queues:
             request = self.waiting[0]
             if (needed := self._needs(request, request.unread)) > room:
                 needed = self._needs(
-                    request, request.unread - self._cache.known_prefix(request.prompt)
+                    request, request.unread - self._cache.prefixes.known(request.prompt)
                 )
             if self.running and needed > room:
                 return
             room -= needed
-            request.sequences = [Sequence(self._cache.new(len(request.prompt)), request.candidates)]
+            cache = self._cache.new(len(request.prompt), is_long=self._is_long(request))
+            request.sequences = [Sequence(cache, request.candidates)]
             self.running.append(self.waiting.popleft())
 
     def reserve(self, request: Request, rows: list[Rows], step: int) -> bool:
@@ -132,6 +142,10 @@ class Queues:
         for request in [*self.running, *self.waiting.copy()]:
             self.fail(request, make_error())
         self._cache.evict_prefixes(everything=True)  # Some may have been scheduled, but never run.
+
+    def _is_long(self, request: Request) -> bool:
+        lengths = [len(branch.tokens) for branch in request.candidates if branch.is_running]
+        return len(request.prompt) + min(lengths, default=0) > (self._rope_switch or math.inf)
 
     def _needs(self, request: Request, prompt_tokens: int) -> int:
         cache, hidden = self._cache, request.needs_features

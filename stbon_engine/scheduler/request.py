@@ -74,3 +74,8 @@ class Request:
         self.failures = 0
         self.runs_alone = False
         self.reuses_prefixes = True
+
+    def end(self, rope_switch: int | None) -> int:
+        """The first position at which a branch may not have a row for now."""
+        end = len(self.prompt) + self.limit - 1
+        return min(end, rope_switch) if rope_switch and not self.sequences[0].cache.is_long else end

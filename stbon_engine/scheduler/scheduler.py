@@ -5,6 +5,7 @@ from itertools import takewhile
 from operator import attrgetter
 
 from stbon_engine.cache.prefix import Ending
+from stbon_engine.cache.tables import BLOCK_SIZE
 from stbon_engine.errors import CapacityError
 from stbon_engine.rows import MAX_OUTPUTS, Rows
 from stbon_engine.runners.base import Runner
@@ -15,6 +16,8 @@ from stbon_engine.scheduler.limits import StepLimits
 from stbon_engine.scheduler.queues import Queues
 from stbon_engine.scheduler.request import Request
 
+_REPLAYED = 2 * BLOCK_SIZE
+"""The most tokens of an answer that are computed again in one step."""
 _MOST_HELD_BACK = 0.25
 """The share of an overlapped step's requests that may have to sit out the next one."""
 
@@ -22,12 +25,14 @@ _MOST_HELD_BACK = 0.25
 class Scheduler:
     def __init__(self, runner: Runner, queues: Queues, limits: StepLimits) -> None:
         self._runner, self._cache, self._queues, self._limits = runner, runner.cache, queues, limits
-        self.drafts = Drafts(runner.cache, queues, limits, runner.max_draft_depth)
+        self.drafts = Drafts(runner, queues, limits)
         self._step = 0
 
     def schedule(self, *, is_in_flight: bool) -> Batch:
         self._queues.drop_cancelled()
+        self._queues.switch_rotations()
         self._queues.admit()
+        self._cache.prefixes.unwritten.clear()
         self._step += 1
         batch = Batch(self._step)
         for requests in self._turns():
@@ -79,10 +84,11 @@ class Scheduler:
         if len(request.sequences) < len(request.candidates):
             split_by_next_token(self._cache, request)
         scheduled = _, sequences, group, drawing = Scheduled(request, [], [], [])
-        start, hidden, last = len(request.prompt), request.needs_features, request.limit - 1
+        start, hidden = len(request.prompt), request.needs_features
+        end = request.end(self._runner.rope_switch)
         for sequence in request.sequences:
             branches, position = sequence.branches, sequence.computed
-            if not branches or not branches[0].is_running or position - start >= last:
+            if not branches or not branches[0].is_running or position >= end:
                 continue
             tokens = branches[0].tokens[position - start :] or [~sequence.output]
             if len(tokens) == 1:
@@ -90,8 +96,8 @@ class Scheduler:
                 drawing.append(branches)
             else:
                 # After a preemption. The sums take one row a step, as they did the first time.
-                in_chunks = self._runner.max_draft_depth and not hidden
-                count = max(room // len(request.candidates), 1) if in_chunks else 1
+                in_chunks = self._runner.chunks_answers and not hidden
+                count = min(max(room // len(request.candidates), 1), _REPLAYED) if in_chunks else 1
                 said = [branch.tokens[position - start : -1][:count] for branch in branches]
                 tokens = [own[0] for own in takewhile(_are_equal, zip(*said, strict=False))]
                 group.append(Rows(sequence.cache, tokens, position, hidden, hidden))
@@ -125,11 +131,15 @@ class Scheduler:
         (sequence,), prompt, hidden = request.sequences, request.prompt, request.needs_features
         is_first_time = not request.branches[0].tokens
         if request.reuses_prefixes and not sequence.ending:
-            held = sequence.computed
-            sequence.computed, sequence.ending = self._cache.reuse_prefix(
-                sequence.cache, prompt, held, hidden=hidden
+            reuse = self._cache.prefixes.reuse(
+                sequence.cache, prompt, sequence.computed, hidden=hidden
             )
-            request.cached_tokens += is_first_time * (sequence.computed - held)
+            if reuse.must_wait:
+                return 0
+            request.cached_tokens += is_first_time * (reuse.length - sequence.computed)
+            sequence.computed, sequence.ending = reuse.length, reuse.ending
+            if reuse.best_stop and self._cache.prefix_budget:
+                room = min(room, reuse.best_stop - reuse.length)
         start = sequence.computed
         stop = min(start + room, len(prompt)) if self._runner.chunks_prompts else len(prompt)
         rows = Rows(sequence.cache, prompt[start:stop].tolist(), start)
@@ -137,7 +147,8 @@ class Scheduler:
             rows.outputs, rows.hidden = 1, hidden
             rows.ending = sequence.ending or Ending(has_hidden=hidden)
         if not self._reserve(batch, request, [rows]):
-            return 0
+            can_halve = self._runner.chunks_prompts and stop - start > BLOCK_SIZE
+            return self._add_prefill(batch, request, (stop - start) // 2) if can_halve else 0
         self._cache.append([rows])
         self._cache.publish(sequence.cache, prompt[:stop], rows.ending)
         sequence.computed, request.unread = stop, len(prompt) - stop

@@ -144,7 +144,7 @@ class Updater:
         winner = request.candidates[0]
         if has_news and not request.racing and winner.ended:
             for sequence in request.sequences:
-                tokens = np.append(request.prompt, np.array(winner.tokens[:-1], np.int64))
+                tokens = np.append(request.prompt, np.array(winner.tokens, np.int64))
                 self._cache.publish(sequence.cache, tokens[: sequence.computed])
             request.reply.finish(winner, request.race, request.cached_tokens)
             self._queues.retire(request)

@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from stbon_engine.attention import tiles
+from stbon_engine.attention import tiles, triton_states
 from stbon_engine.attention import triton_kernels as kernels
 
 CAPABILITIES = {
@@ -44,7 +44,13 @@ def compile_attention(capability, dtype, heads, kv_heads, size, softcap):
     )
     qkv = torch.zeros(ROWS, heads + 2 * kv_heads, size, dtype=dtype)
     table, location = torch.zeros(kernels.FIELDS, ROWS, dtype=torch.long), torch.tensor([0, 0])
-    kernels.attend(*qkv.tensor_split((heads,), dim=1), location, table, 0, 0.1, softcap)
+    kernels.attend(
+        *qkv.tensor_split((heads,), dim=1), location, table, 0, 0.1, softcap, torch.zeros(heads)
+    )
+    if size == 128:  # As Qwen3.5's linear attention.
+        heads, gates = torch.zeros(ROWS, 16, size), torch.zeros(ROWS, 16)
+        triton_states._scan(location, table, heads, heads, heads, gates, gates)
+        triton_states._store(location, table, triton_states._load(location, table, 18432, dtype))
     return {
         "shared": max(kernel.metadata.shared for kernel in compiled),
         "spilled": max(map(spilled_bytes, compiled)),

@@ -43,10 +43,23 @@ def torch_attention(spec, metadata):
 class Layer:
     """One attention layer, and beside it each sequence's keys and values as a plain list."""
 
-    def __init__(self, path, group, dtype, *, window=None, softcap=None, heads=2, size=16, term=0):
+    def __init__(
+        self,
+        path,
+        group,
+        dtype,
+        *,
+        window=None,
+        softcap=None,
+        sinks=False,
+        heads=2,
+        size=16,
+        term=0,
+    ):
         torch.manual_seed(0)
         buffer = Buffer(2 * heads, size, dtype, DEVICE)
         self.spec = AttentionSpec(buffer, heads * group, heads, size, size**-0.5, window, softcap)
+        self.spec.sinks = 3 * torch.randn(heads * group, device=DEVICE) if sinks else None
         pool = BlockPool(BLOCK_SIZE, [buffer])
         kind = partial(SlidingTable, pool, window) if window else partial(BlockTable, pool)
         self.cache = CacheManager([kind], Buffer(1, 1, dtype, DEVICE))
@@ -71,7 +84,8 @@ class Layer:
         key_value = torch.randn(count, 2 * spec.kv_heads, spec.head_size).to(self.dtype)
         if self.term:
             query[..., :2] = key_value[:, : spec.kv_heads, :2] = self.term
-        attend = self.path(spec, attention_metadata(batch, 0, spec.window))
+        spans = spec.window and np.full(count, spec.window)
+        attend = self.path(spec, attention_metadata(batch, 0, spans, spec.window))
         ours = attend(spec, query.to(DEVICE), key_value.to(DEVICE))[0].cpu()
 
         exact = []
@@ -99,7 +113,11 @@ class Layer:
         scores = torch.einsum("hgd,thd->hgt", query, keys) * spec.scale
         if spec.softcap:
             scores = spec.softcap * torch.tanh(scores / spec.softcap)
-        return torch.einsum("hgt,thd->hgd", scores.softmax(-1), values).flatten()
+        if spec.sinks is not None:
+            scores = torch.cat((scores, spec.sinks.cpu().view(spec.kv_heads, -1, 1)), dim=2)
+        return torch.einsum(
+            "hgt,thd->hgd", scores.softmax(-1)[..., : len(values)], values
+        ).flatten()
 
 
 @pytest.fixture(params=["as is", "as off a CPU"])
@@ -156,7 +174,7 @@ def mixed_steps(layer, prompt, branches):
         (1300, 7, {}),
         (900, 3, {"softcap": 0.7}),
         (30, 3, {"window": 64}),
-        (100, 3, {"window": 9}),
+        (100, 3, {"window": 3, "sinks": True}),
         (1100, 3, {"window": 800}),
     ],
 )
@@ -164,7 +182,9 @@ def test_branches_drafts_and_prompts_in_one_step(prompt, branches, settings, dty
     mixed_steps(Layer(torch_attention, 3, dtype, **settings), prompt, branches)
 
 
-@pytest.mark.parametrize("settings", [{"size": 24}, {"window": 9, "softcap": 0.7}, {"window": 64}])
+@pytest.mark.parametrize(
+    "settings", [{"size": 24}, {"window": 3, "softcap": 0.7}, {"window": 64, "sinks": True}]
+)
 def test_branches_drafts_and_prompts_in_one_triton_step(settings):
     mixed_steps(Layer(triton_attention, 3, torch.float32, heads=1, **settings), 30, 7)
 

@@ -54,7 +54,7 @@ def test_each_sequence_reads_back_what_it_wrote_whatever_the_others_do(seed):
         if action == "new" or own is None:
             prompt = [0] * rng.randrange(1, 50) + rng.choices(range(2), k=rng.randrange(1, 40))
             own = cache.new(len(prompt))
-            held, _ = cache.reuse_prefix(own, np.array(prompt), 0, hidden=False)
+            held = cache.prefixes.reuse(own, np.array(prompt), 0, hidden=False).length
             live[own] = prompt[:held]
             if extend(own, prompt[held:]):
                 cache.publish(own, np.array(prompt))

@@ -28,10 +28,12 @@ def test_other_models_take_the_portable_runner_and_match(family, warned):
     check_random_trees(model, runner, steps=8, prompt_lengths=(42, 75))
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "gemma3", "gpt2", "lfm2", "bamba", "phi4-mini"]
+)
 def test_portable_runner_matches_on_plain_models(family):
     model = tiny_model(family, vocab_size=VOCABULARY)
-    check_random_trees(model, build(model, runner="portable"))
+    check_random_trees(model, build(model, runner="portable"), prompt_lengths=(39, 98))
 
 
 @pytest.mark.parametrize("family", ["llama-tied-mha", "gemma3", "gpt2"])
@@ -105,7 +107,7 @@ def test_a_wrong_fusion_is_caught_at_load(monkeypatch, warned):
         build(model, runner="fast")
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mistral", "mamba", "lfm2"])
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "mamba", "lfm2", "qwen3.5", "llama4"])
 def test_whole_requests_match_transformers(family, warned):
     model = tiny_model(family)
     with Engine(model=model, tokenizer=tokenizer()) as engine:
@@ -116,7 +118,7 @@ def test_whole_requests_match_transformers(family, warned):
     assert warned("takes the portable") == (family in PORTABLE_FAMILIES)
 
 
-@pytest.mark.parametrize("family", ["opt-narrow", "gemma3n"])
+@pytest.mark.parametrize("family", ["opt-narrow", "gemma3n", "qwen4"])
 def test_hidden_states_of_other_shapes_give_a_vote(family, make_engine, warned):
     result = make_engine(tiny_model(family)).generate("Hi", best_of=3, max_tokens=6, seed=0)
     assert torch.tensor(result.trace.features).isfinite().all()

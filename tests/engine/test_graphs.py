@@ -47,7 +47,7 @@ def graphed(model, capture, *, rows=96, compiled=False):
 
 
 def two_layers(family, **changes):
-    if not ON_GPU and family != "gemma3":
+    if not ON_GPU and "layer_types" not in FAST_FAMILIES[family][1]:
         changes["num_hidden_layers"] = 2
     return tiny_model(family, **{"vocab_size": VOCABULARY} | changes)
 
@@ -65,14 +65,14 @@ def gpu_paths(monkeypatch):
     return use
 
 
-@pytest.mark.parametrize("family", FAST_FAMILIES if ON_GPU else ["gemma2"])
+@pytest.mark.parametrize("family", FAST_FAMILIES if ON_GPU else ["gemma2", "qwen3.5"])
 def test_the_padded_step_matches_transformers(family, warned):
     model = two_layers(family)
     runner = build(model, device=DEVICE, compile=False) if ON_GPU else graphed(model, uncaptured)
     check_random_trees(model, runner, steps=4, prompt_lengths=(9, 70))
     assert isinstance(runner, GraphedRunner)
-    if family in ("mixtral", "qwen3-moe"):
-        assert warned("routed on the host") == 1
+    has_experts = any("experts" in name for name, _ in model.named_parameters())
+    assert warned("routed on the host") == has_experts
 
 
 def test_whole_calls_overlap_through_the_graphs_and_match(make_engine, gpu_paths):
@@ -165,7 +165,7 @@ def test_the_layers_trace_whole(family):
 
     def run():
         attention = graphs.TableAttention(table, runner._layout)
-        decoder.run(runner.resolved(table[0]), table[1], attention, table[2], states)
+        decoder.run(runner.resolved(table[0]), table[1], attention, None, table[2], states)
 
     states = decoder.new_states(4, hidden=False)
     torch.compiler.reset()
@@ -216,7 +216,9 @@ def faked(decoder):
     return decoder
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3"] if ON_GPU else ["llama"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma3", "qwen3.5"] if ON_GPU else ["llama", "qwen3.5"]
+)
 @torch.inference_mode()
 def test_compiled_layers_match_transformers(family, monkeypatch):
     model = two_layers(family)

@@ -16,7 +16,7 @@ from tests.models import tiny_model
 
 
 def random_request(rng):
-    prompt = text(rng.randrange(3), rng.choice([3, 40, 600])) + text(rng.random(), rng.randrange(3))
+    prompt = text(rng.randrange(3), rng.choice([3, 55, 600])) + text(rng.random(), rng.randrange(3))
     return prompt, {
         "seed": rng.randrange(100),
         "best_of": rng.choice([1, 2, 6]),
@@ -33,14 +33,24 @@ def random_request(rng):
 
 @pytest.mark.parametrize(
     ("family", "seed", "overlaps"),
-    [("llama", 0, False), ("llama", 1, True), ("mistral", 2, False), ("gemma3", 3, True)],
+    [
+        ("llama", 0, False),
+        ("llama", 1, True),
+        ("mistral", 2, False),
+        ("gemma3", 3, True),
+        ("qwen3.5", 4, True),
+        ("granite4-h", 5, False),
+        ("phi4-mini", 6, False),
+        ("phi4-mini", 7, True),
+        ("llama4", 8, False),
+    ],
 )
 def test_any_mix_of_submit_cancel_and_evict_equals_solo_runs(
     make_engine, warned, family, seed, overlaps
 ):
     rng, model = random.Random(seed), repetitive_model(family)
     solo = make_engine(model, prefix_cache_bytes=0)
-    budget = 900 * 768
+    budget = solo.runner.cache.bytes_for(700) + 12 * solo.runner.cache.bytes_for(1, hidden=True)
     shared = make_engine(model, cache_bytes=budget, prefix_cache_bytes=budget // 2)
     shared.runner.overlaps, started = overlaps, []
     with stepping(shared) as stepper:

@@ -62,7 +62,7 @@ def check_random_trees(model, runner, *, steps=6, prompt_lengths=(39, 75), toler
 
 
 def random_rows(rng, runner, own, position, step):
-    count = rng.choice([1, 2, 5]) if runner.max_draft_depth and step % 3 else 1
+    count = rng.choice([1, 2, 5]) if runner.takes_drafts and step % 3 else 1
     rows = Rows(own, rng.choices(range(VOCABULARY), k=count), position, count, step % 3 == 0)
     if count > 1:
         rows.parents = [-1, *map(rng.randrange, range(1, count))]

@@ -15,7 +15,7 @@ def text(seed, words):
 
 def repetitive_model(family="llama"):
     """It says only a few words, so drafts are often right and often wrong."""
-    model = tiny_model(family)
+    model = tiny_model(family, tie_word_embeddings=False)
     with torch.no_grad():
         model.lm_head.weight[:250] = 0
         model.lm_head.weight[262:] = 0
