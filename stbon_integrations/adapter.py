@@ -10,9 +10,10 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
-from stbon_engine import Engine, loading, shared_engine
+from stbon_engine import Engine, shared_engine
 from stbon_engine.base import BaseEngine
 from stbon_engine.errors import OptionError
+from stbon_engine.model import loading
 from stbon_engine.options import (
     DecodingOptions,
     LoadingOptions,
