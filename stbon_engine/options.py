@@ -67,6 +67,8 @@ class LoadingOptions(BaseModel):
     """The budget of the key-value cache. By default, a share of the memory that is free."""
     prefix_cache_bytes: int | None = Field(default=None, ge=0)
     """The part of the budget that finished requests may keep for later ones. 0 keeps nothing."""
+    chat_template: str | None = Field(default=None, min_length=1, repr=False)
+    """Jinja source, in place of the tokenizer's own template."""
     revision: str | None = None
     token: Annotated[SecretStr, AfterValidator(_sendable)] | None = Field(
         default=None, exclude=True, repr=False
@@ -100,10 +102,15 @@ class DecodingOptions(BaseModel):
     max_tokens: int = Field(
         default=1024, ge=1, validation_alias=AliasChoices("max_tokens", "max_new_tokens")
     )
+    """If it is not given, a model that thinks gets its thinking on top of the default."""
+    thinking_budget: int | None = Field(default=None, ge=0)
+    """Thinking is closed after this many tokens, and always in time for an answer."""
     stop: StopStrings | None = None
     seed: int | None = None
     raw: bool = False
     """Send a string as it is, without the chat template."""
+    continue_final_message: bool = True
+    """Continue a last message of the assistant's. Otherwise a new turn follows it."""
     draft: bool = True
     """Check guessed tokens along with each step. It changes the speed, not the sample."""
     template_options: dict[str, Any] | None = None

@@ -73,7 +73,11 @@ def load_model(model_id: str, options: LoadingOptions) -> PreTrainedModel:
 
 
 def load_tokenizer(model_id: str, options: LoadingOptions) -> PreTrainedTokenizerBase:
-    return AutoTokenizer.from_pretrained(model_id, **hub_arguments(options))
+    tokenizer: Any = AutoTokenizer.from_pretrained(model_id, **hub_arguments(options))
+    if options.chat_template is not None:
+        # The response template describes the replies of the chat template that came with it.
+        tokenizer.chat_template, tokenizer.response_template = options.chat_template, None
+    return tokenizer
 
 
 def check_no_pickle(config: PreTrainedConfig, unless: str) -> None:

@@ -25,6 +25,10 @@ class Detokenizer:
         self._pending: list[int] = []
         self._stream = DecodeStream(ids=context, skip_special_tokens=False)
 
+    @property
+    def mid_character(self) -> bool:
+        return bool(self._pending)
+
     def push(self, token: int) -> str:
         """The characters that this token completes."""
         if token in self._hidden or self._tokenizer.id_to_token(token) is None:

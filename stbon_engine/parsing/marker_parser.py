@@ -1,39 +1,32 @@
 """Parses replies in the formats that this package knows."""
 
-import json
-import re
 from collections.abc import Callable
 from typing import Self
 
 import regex
 
-from stbon_engine.parsing.call_scanner import CallScanner
-from stbon_engine.parsing.formats import (
-    ARGUMENTS_MARKER,
-    ID_MARKER,
-    CallFormat,
-    ReplyFormat,
-    settled_length,
-)
-from stbon_engine.parsing.reply_parser import CUT_OFF, ReplyParser
-
-_NAME = re.compile(r'"name"\s*:\s*"([^"]*)"')
-# A JSON answer may well begin with a name, so only the second key tells a bare call from it.
-_BARE_CALL = regex.compile(r'\{\s*"name"\s*:\s*"[^"]{1,256}"\s*,\s*"(?:parameters|arguments)"')
+from stbon_engine.parsing.call_syntax import call_syntax
+from stbon_engine.parsing.formats import CallFormat, ReplyFormat, settled_length
+from stbon_engine.parsing.opening import read_opening
+from stbon_engine.parsing.reply_parser import CUT_OFF, CallableTools, ReplyParser
 
 
 class MarkerParser(ReplyParser):
-    def __init__(self, reply: ReplyFormat) -> None:
-        super().__init__(reply)
+    def __init__(self, reply: ReplyFormat, tools: CallableTools) -> None:
+        super().__init__(reply, tools)
         self._held = ""
-        self._scanner: CallScanner | None = None
+        self._is_first_call = True
+        if reply.calls:
+            self._syntax = call_syntax(reply.calls, tuple(tools.schemas))
         # A state reads what it can of `_held`, and returns True if the next state must go on.
-        self._state: Callable[[], bool] = (
-            self._in_thinking if reply.starts_thinking else self._at_start
-        )
+        self._state: Callable[[], bool] = self._at_start
+        if reply.starts_thinking:
+            self._state = self._in_thinking
+        elif reply.starts_answering:
+            self._state = self._in_answer
 
     def fresh(self) -> Self:
-        return type(self)(self._reply)
+        return type(self)(self._reply, self._tools)
 
     def _read(self, text: str) -> None:
         self._held += text
@@ -41,120 +34,113 @@ class MarkerParser(ReplyParser):
             pass
 
     def _read_end(self) -> None:
-        calls = self._reply.calls
-        if self._scanner and calls:
-            text = self._scanner.unfinished
-            # A block may lack its closing marker, but not a whole call.
-            if not calls.close.startswith(text) or not (text or self._has_called):
-                self._add_invalid(self._guess_name(text), text, CUT_OFF)
-        elif self._state == self._in_thinking:
+        calls, thinking = self._reply.calls, self._reply.thinking
+        while calls and self._state == self._in_calls:
+            self._end_block(calls)
+        if self._state == self._in_thinking:
             self._reasoning.add(self._held)
-        elif self._is_cut_bare_call():
-            self._add_invalid(self._guess_name(self._held), self._held, CUT_OFF)
-        else:
+        elif self._state != self._at_start:
             self._text.add(self._held)
-        self._held, self._scanner = "", None
+        elif calls and self._is_cut_call(calls):
+            self._add_invalid(self._syntax.name(self._held), self._held, CUT_OFF)
+        elif not thinking.resume:
+            # Where every message has a header, what is held here is one that was cut off.
+            self._text.add(self._held)
+        self._held = ""
+
+    def _is_cut_call(self, calls: CallFormat) -> bool:
+        if not calls.leads or not self._held or self._reply.json_answer:
+            return False
+        return bool(self._syntax.head.match(self._held, partial=True))
 
     def _cut(self, length: int) -> str:
         text, self._held = self._held[:length], self._held[length:]
         return text
 
-    def _pass_space(self) -> None:
-        self._text.add(self._cut(len(self._held) - len(self._held.lstrip())))
-
     def _at_start(self) -> bool:
-        self._pass_space()
-        marker = self._reply.thinking.open
-        if self._held.startswith(marker):
-            self._cut(len(marker))
+        """Where thinking can open, and a call that must come before all text."""
+        self._text.add(self._cut(len(self._held) - len(self._held.lstrip())))
+        calls = self._reply.calls
+        if calls and calls.leads and (head := self._syntax.head.match(self._held, partial=True)):
+            return not head.partial and self._open_block(calls)
+        if calls and calls.open and self._reply.json_answer:
+            if self._held.startswith(calls.open):
+                return self._open_block(calls)
+            if calls.open.startswith(self._held):
+                return False
+        opening, length = read_opening(self._held, self._reply.thinking)
+        self._cut(length)
+        if opening == "thinking":
             self._state = self._in_thinking
-        elif marker.startswith(self._held):
-            return False
-        else:
+        elif opening in ("header", "other"):
             self._state = self._in_answer
-        return True
+        return opening != "undecided"
 
     def _in_thinking(self) -> bool:
-        marker = self._reply.thinking.close
-        if marker not in self._held:
-            self._reasoning.add(self._cut(settled_length(self._held, marker)))
-            return False
-        reasoning, self._held = self._held.split(marker, 1)
-        self._reasoning.add(reasoning)
-        self._text.trim_start, self._state = True, self._in_answer
-        return True
+        found = self._read_up_to(self._reply.thinking.close, self._reasoning.add)
+        if found:
+            self._text.trim_start, self._state = True, self._at_start
+        return found
 
     def _in_answer(self) -> bool:
-        calls = self._reply.calls
-        if calls is None:
-            self._text.add(self._cut(len(self._held)))
-            return False
-        if calls.layout == "bare" or self._reply.json_answer:
-            return self._in_call_or_answer(calls)
-        if calls.open not in self._held:
-            self._text.add(self._cut(settled_length(self._held, calls.open)))
-            return False
-        self._text.add(self._cut(self._held.index(calls.open)))
-        return self._open_block(calls)
-
-    def _in_call_or_answer(self, calls: CallFormat) -> bool:
-        """Here a call can only come first: later on, a marker is part of the answer."""
-        if not self._text.started:
-            self._pass_space()
-            if calls.layout == "bare":
-                match = _BARE_CALL.match(self._held, partial=True)
-                opens, may_open = bool(match and not match.partial), bool(match)
-            else:
-                opens = self._held.startswith(calls.open)
-                may_open = calls.open.startswith(self._held)
-            if opens:
-                return self._open_block(calls)
-            if may_open:
-                return False
+        calls, thinking = self._reply.calls, self._reply.thinking
+        # Inside a JSON answer, a marker is part of the answer.
+        if not self._reply.json_answer:
+            if calls and calls.open:
+                return self._read_up_to(calls.open, self._text.add) and self._open_block()
+            if thinking.resume and not calls:
+                if found := self._read_up_to(thinking.close, self._text.add):
+                    self._state = self._at_start
+                return found
         self._text.add(self._cut(len(self._held)))
         return False
 
-    def _open_block(self, calls: CallFormat) -> bool:
-        if calls.layout != "bare":
-            self._cut(len(calls.open))
-        self._scanner = CallScanner(calls)
-        self._text.trim_start, self._state = True, self._in_calls
+    def _read_up_to(self, marker: str, add: Callable[[str], None]) -> bool:
+        text, found, rest = self._held.partition(marker)
+        if found:
+            self._held = rest
+        add(text if found else self._cut(settled_length(text, marker)))
+        return bool(found)
+
+    def _open_block(self, unread: CallFormat | None = None) -> bool:
+        self._cut(len(unread.open) if unread else 0)
+        self._is_first_call, self._text.trim_start, self._state = True, True, self._in_calls
         return True
 
     def _in_calls(self) -> bool:
-        assert self._scanner
-        calls, self._held = self._scanner.scan(self._held)
-        for call in calls:
-            self._parse_call(call)
-        if self._scanner.closed:
-            self._scanner, self._state = None, self._in_answer
+        pattern = self._syntax.first if self._is_first_call else self._syntax.next
+        if not (match := pattern.match(self._held)):
+            return False
+        self._cut(match.end())
+        self._is_first_call = False
+        if match["call"] is not None:
+            self._read_call(match)
+        if match["end"] is not None:
+            self._close_block()
         return True
 
-    def _parse_call(self, text: str) -> None:
+    def _close_block(self) -> None:
+        self._state = self._at_start if self._reply.json_answer else self._in_answer
+
+    def _read_call(self, match: regex.Match[str]) -> None:
+        text = match["call"].strip()
         try:
-            if self._has_layout("named"):
-                name = self._guess_name(text)
-                arguments = json.loads(text[max(text.find("{"), 0) :])
-            elif isinstance(call := json.loads(text), dict):
-                name = call.get("name")
-                arguments = call.get("arguments", call.get("parameters", {}))
-            else:
-                name = arguments = None
-            if isinstance(arguments, str):
-                arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            self._add_invalid(self._guess_name(text), text, f"The call is not valid JSON: {error}")
+            name, arguments, texts = self._syntax.read(match)
+        except ValueError as error:
+            self._add_invalid(self._syntax.name(text), text, f"The call is malformed: {error}")
         else:
-            self._add_call(name, arguments, text)
+            assert self._reply.calls
+            # A grammar holds a JSON object to all of its schema, and other notations to most.
+            self._add_call(name, arguments, text, texts if self._reply.calls.keyed else None)
 
-    def _guess_name(self, text: str) -> str | None:
-        if self._has_layout("named"):
-            return text.split("{")[0].split(ARGUMENTS_MARKER)[0].split(ID_MARKER)[0].strip() or None
-        match = _NAME.search(text)
-        return match[1] if match else None
-
-    def _has_layout(self, layout: str) -> bool:
-        return self._reply.calls is not None and self._reply.calls.layout == layout
-
-    def _is_cut_bare_call(self) -> bool:
-        return self._has_layout("bare") and not self._reply.json_answer and self._held[:1] == "{"
+    def _end_block(self, calls: CallFormat) -> None:
+        """No call matched what is left of the block. Read on after its end, if it has one."""
+        held = self._cut(len(self._held))
+        text, closed, rest = held.partition(calls.close) if calls.close else (held, "", "")
+        text = text.strip().lstrip(",; ")
+        self._close_block()
+        if closed:
+            self._add_invalid(self._syntax.name(text), text, "The call is malformed.")
+            self._read(rest)
+        elif self._is_first_call or not (calls.after + calls.close).strip().startswith(text):
+            self._add_invalid(self._syntax.name(text), held.strip().lstrip(",; "), CUT_OFF)

@@ -3,12 +3,22 @@
 import secrets
 import string
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
+from stbon_engine.parsing.arguments import checked_arguments
 from stbon_engine.parsing.formats import CALL_ID_LENGTH, ReplyFormat
 from stbon_engine.results import Chunk, InvalidToolCall, ToolCall
 
 CUT_OFF = "The call was cut off before its end."
+
+
+@dataclass(frozen=True)
+class CallableTools:
+    schemas: Mapping[str, dict[str, Any]]
+    """The parameters of each tool that may be called."""
+    parallel: bool
 
 
 class TrimmedText:
@@ -41,8 +51,9 @@ class TrimmedText:
 class ReplyParser(ABC):
     """Splits a reply into reasoning, answer and tool calls, however its text is cut up."""
 
-    def __init__(self, reply: ReplyFormat) -> None:
-        self._reply = reply
+    def __init__(self, reply: ReplyFormat, tools: CallableTools) -> None:
+        self._reply, self._tools = reply, tools
+        self._may_call = True
         self._text = TrimmedText(reply.trim_start)
         self._reasoning = TrimmedText(trim_start=True)
         self._calls: list[ToolCall] = []
@@ -69,19 +80,28 @@ class ReplyParser(ABC):
             self._text.keep_end()
         return self._take()
 
-    def _add_call(self, name: Any, arguments: Any, text: str) -> None:
+    def _add_call(
+        self, name: Any, arguments: Any, text: str, texts: Mapping[str, str] | None
+    ) -> None:
+        """With `texts`, the arguments are checked, and one that does not fit gives way to its text
+        there. None is for a call that a grammar has held to its whole schema."""
         if not isinstance(name, str):
             self._add_invalid(None, text, "The call names no tool.")
-        elif name not in self._reply.tool_names:
+        elif name not in self._tools.schemas:
             self._add_invalid(name, text, f"There is no tool named {name!r}.")
         elif not isinstance(arguments, dict):
             self._add_invalid(name, text, "The arguments are not a JSON object.")
+        elif not self._may_call:
+            self._add_invalid(name, text, "Only one call is allowed: parallel_tool_calls is off.")
         else:
-            self._accept_call(name, arguments, text)
-
-    def _accept_call(self, name: str, arguments: dict[str, Any], text: str) -> None:
-        self._has_called = True
-        self._calls.append(ToolCall(_new_id(), name, arguments))
+            try:
+                if texts is not None:
+                    arguments = checked_arguments(arguments, self._tools.schemas[name], texts)
+            except ValueError as error:
+                self._add_invalid(name, text, str(error))
+            else:
+                self._has_called, self._may_call = True, self._tools.parallel
+                self._calls.append(ToolCall(_new_id(), name, arguments))
 
     def _add_invalid(self, name: str | None, text: str, error: str) -> None:
         self._has_called = True

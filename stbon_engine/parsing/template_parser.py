@@ -6,9 +6,8 @@ from typing import Any, Self
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from stbon_engine.parsing.arguments import checked_arguments
 from stbon_engine.parsing.formats import ReplyFormat, ThinkingFormat
-from stbon_engine.parsing.reply_parser import CUT_OFF, ReplyParser
+from stbon_engine.parsing.reply_parser import CUT_OFF, CallableTools, ReplyParser
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _CALLS_FIELD = "tool_calls"
@@ -45,19 +44,21 @@ class TemplateParser(ReplyParser):
     """Reads transformers' events, not its final message, which can lose the text before a call."""
 
     def __init__(
-        self, reply: ReplyFormat, template: ResponseTemplate, tools: list[Any], prefill: str
+        self, reply: ReplyFormat, tools: CallableTools, template: ResponseTemplate, prefill: str
     ) -> None:
-        super().__init__(reply)
-        self._template, self._tools, self._prefill = template, tools, prefill
-        self._schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
-        self._may_call = True
+        super().__init__(reply, tools)
+        self._template, self._prefill = template, prefill
         self._start(prefill)
 
     def fresh(self) -> Self:
-        return type(self)(self._reply, self._template, self._tools, self._prefill)
+        return type(self)(self._reply, self._tools, self._template, self._prefill)
 
     def _start(self, prefill: str) -> None:
-        self._parser = ResponseParser(self._template.compiled, prefix=prefill, tools=self._tools)
+        tools = [
+            {"type": "function", "function": {"name": name, "parameters": schema}}
+            for name, schema in self._tools.schemas.items()
+        ]
+        self._parser = ResponseParser(self._template.compiled, prefix=prefill, tools=tools)
         self._call: str | None = None
         self._handle([e for e in self._parser.initial_events if e["type"] == "region_open"])
 
@@ -111,18 +112,6 @@ class TemplateParser(ReplyParser):
             function = call.get("function", call) if isinstance(call, dict) else None
             if not isinstance(function, dict):
                 function = {}
-            self._add_call(function.get("name"), function.get("arguments", {}), self._call or "")
+            arguments = function.get("arguments", {})
+            self._add_call(function.get("name"), arguments, self._call or "", texts={})
         self._call = None
-
-    def _accept_call(self, name: str, arguments: dict[str, Any], text: str) -> None:
-        """No grammar has held this call to the request, so it is checked now."""
-        if not self._may_call:
-            self._add_invalid(name, text, "Only one call is allowed: parallel_tool_calls is off.")
-            return
-        try:
-            arguments = checked_arguments(arguments, self._schemas[name])
-        except ValueError as error:
-            self._add_invalid(name, text, str(error))
-        else:
-            self._may_call = self._reply.parallel_calls
-            super()._accept_call(name, arguments, text)

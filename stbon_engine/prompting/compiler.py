@@ -10,9 +10,10 @@ from llguidance.hf import from_tokenizer
 
 from stbon_engine.errors import GenerationError, SchemaError
 from stbon_engine.parsing.formats import ReplyFormat
-from stbon_engine.prompting.grammar import GrammarWriter, json_rule
+from stbon_engine.prompting.grammar import GrammarWriter
+from stbon_engine.prompting.lark import json_rule
 from stbon_engine.prompting.matcher import Matcher
-from stbon_engine.prompting.schemas import AnswerForm
+from stbon_engine.prompting.schemas import AnswerForm, narrowed
 
 _CACHED_GRAMMARS = 32
 _NOISE = re.compile(r"^at \S+ |failed to compile JSON schema: |\n( +\d+ \||<non-verbose)(?s:.*)")
@@ -27,7 +28,13 @@ class GrammarCompiler:
 
     def matcher(self, form: AnswerForm, reply: ReplyFormat, may_think: bool) -> Matcher:
         vocabulary, special = self._load_vocabulary()
-        grammar = GrammarWriter(form, reply, may_think, special).write()
+        try:
+            grammar = GrammarWriter(form, reply, may_think, special).write()
+        except (AttributeError, LookupError, TypeError, RecursionError) as error:
+            # A malformed schema can raise any of these, and llguidance names its fault better.
+            raise self._blame(form, vocabulary) or SchemaError(
+                f"The schemas cannot be enforced in this model's format of calls: {error!r:.200}"
+            ) from None
         with self._lock:
             if grammar in self._cache:
                 self._cache.move_to_end(grammar)
@@ -63,7 +70,7 @@ class GrammarCompiler:
             schemas["response_schema"] = form.schema
         for label, schema in schemas.items():
             try:
-                self._compile(f"start: {json_rule(schema)}", vocabulary)
+                self._compile(f"start: {json_rule(narrowed(schema))}", vocabulary)
             except SchemaError as error:
                 return SchemaError(f"{label} cannot be enforced: {error}")
         return None

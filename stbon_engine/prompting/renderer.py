@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import secrets
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +27,7 @@ class Renderer:
         self._tokenizer = tokenizer
         self.has_template = bool(tokenizer.chat_template)
         self._template = None if self.has_template else _PLAIN_TEMPLATE
+        self._secret = secrets.token_hex(16)
         bare, wrapped = self.encode("a"), tokenizer.encode("a")
         self._bos: list[int] = wrapped[: wrapped.index(bare[0])] if bare else []
 
@@ -33,8 +35,9 @@ class Renderer:
     def traits(self) -> TemplateTraits:
         return probe(
             lambda turns, tools: self._tokenizer.apply_chat_template(
-                turns, tools, chat_template=self._template, tokenize=False
-            )
+                turns, tools, chat_template=self._template, tokenize=False, **self._aliases(tools)
+            ),
+            self._tokenizer.added_tokens_encoder,
         )
 
     def encode(self, text: str) -> list[int]:
@@ -47,20 +50,42 @@ class Renderer:
         turn = {"role": "user", "content": well_formed(text)}
         return self._with_bos(self._apply([turn], None, _TEXT_TEMPLATE, {}))
 
+    def own(self, text: str) -> str:
+        """Let the control tokens in this package's own text pass where a caller's become text.
+
+        A secret breaks them up, and `chat` takes it out again once the template has run.
+        """
+        return self._added_tokens.sub(lambda token: self._secret.join(token[0]), text)
+
     def chat(
-        self, turns: list[Turn], tools: list[dict[str, Any]], switches: dict[str, Any]
+        self,
+        turns: list[Turn],
+        tools: list[dict[str, Any]],
+        switches: dict[str, Any],
+        continued: bool = False,
     ) -> list[int]:
         if clashes := sorted(switches.keys() & self._reserved_names):
             raise OptionError(
                 f"template_options takes switches of the chat template, and cannot set {clashes}."
             )
-        switches = map_strings(switches, well_formed)
-        tokens = self._apply(self._fitted(turns), tools or None, self._template, switches)
+        switches = map_strings(switches, well_formed) | self._aliases(tools)
+        template = self._template
+        if any(self._secret in turn["content"] for turn in turns):
+            source = self._tokenizer.get_chat_template(template, tools or None).removesuffix("\n")
+            template = f"{{% filter replace('{self._secret}', '') %}}\n{source}{{% endfilter %}}"
+        tokens = self._apply(self._fitted(turns), tools or None, template, switches, continued)
         return tokens if self.has_template else self._with_bos(tokens)
+
+    def _aliases(self, tools: list[dict[str, Any]] | None) -> dict[str, Any]:
+        """The first templates of SmolLM3, which its fine-tunes keep, read tools by another name."""
+        reads_alias = tools and "xml_tools" in str(self._tokenizer.chat_template)
+        return {"xml_tools": tools} if reads_alias else {}
 
     def _fitted(self, turns: list[Turn]) -> list[Turn]:
         traits = self.traits
         turns = reshape.with_short_ids(turns)
+        if traits.must_alternate or not traits.shows_lone_results:
+            turns = reshape.lone_results_as_user(turns) if traits.shows_calls else turns
         if not traits.has_parallel_calls:
             turns = reshape.with_single_calls(turns)
         if not traits.has_late_system:
@@ -70,10 +95,21 @@ class Renderer:
             turns = reshape.system_as_user(turns, start=0)
         if traits.must_alternate:
             turns = reshape.alternating(turns)
+        if traits.needs_user:
+            turns = reshape.with_user(turns)
+        if not traits.has_text_before_calls:
+            turns = reshape.text_as_reasoning(turns)
+        if traits.needs_text_arguments:
+            turns = reshape.with_text_arguments(turns)
         return reshape.with_content_parts(turns) if traits.needs_content_parts else turns
 
     def _apply(
-        self, turns: list[Turn], tools: Any, template: str | None, switches: dict[str, Any]
+        self,
+        turns: list[Turn],
+        tools: Any,
+        template: str | None,
+        switches: dict[str, Any],
+        continued: bool = False,
     ) -> list[int]:
         # transformers sanitizes values only, and argument and property names are keys.
         turns, tools, switches = map_strings([turns, tools, switches], self._mark, keys_only=True)
@@ -82,7 +118,8 @@ class Renderer:
                 turns,
                 tools,
                 chat_template=template,
-                add_generation_prompt=True,
+                add_generation_prompt=not continued,
+                continue_final_message=continued,
                 sanitize_control_tokens=True,
                 return_dict=False,
                 **switches,

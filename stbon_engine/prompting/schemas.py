@@ -63,7 +63,7 @@ def narrowed(schema: Schema) -> Schema:
     Whatever fits the copy fits the original.
     """
     schema = json.loads(json.dumps(schema))
-    nodes = list(_subschemas(schema))
+    nodes = list(subschemas(schema))
     # Closing one side of an intersection would forbid the keys of the other.
     closable = not any(_intersects(node) for node in nodes)
     for node in nodes:
@@ -108,17 +108,17 @@ def _read_tool(tool: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _subschemas(node: Any) -> Iterator[Schema]:
+def subschemas(node: Any) -> Iterator[Schema]:
     if isinstance(node, list):
         for item in node:
-            yield from _subschemas(item)
+            yield from subschemas(item)
     elif isinstance(node, dict):
         yield node
         for keyword in _SCHEMA_HOLDERS:
-            yield from _subschemas(node.get(keyword))
+            yield from subschemas(node.get(keyword))
         for keyword in _SCHEMA_MAPS:
             if isinstance(node.get(keyword), dict):
-                yield from _subschemas(list(node[keyword].values()))
+                yield from subschemas(list(node[keyword].values()))
 
 
 def _intersects(node: Schema) -> bool:

@@ -1,7 +1,9 @@
 """Reshapes a conversation for templates that refuse or drop some kinds of turn."""
 
 import hashlib
+import json
 from itertools import groupby
+from typing import Any
 
 from stbon_engine.parsing.formats import CALL_ID_LENGTH
 from stbon_engine.prompting.messages import Turn
@@ -28,12 +30,68 @@ def system_as_user(turns: list[Turn], start: int) -> list[Turn]:
 
 
 def alternating(turns: list[Turn]) -> list[Turn]:
-    """Let the user speak first, and nobody twice in a row."""
-    turns = merged(turns, "user", "assistant")
+    """Let the user speak first, and nobody twice in a row. Calls and results are not speech."""
+    result: list[Turn] = []
+    is_users_turn = True
+    for turn in merged(turns, "user", "assistant"):
+        if turn["role"] != "system":
+            if is_users_turn and turn["role"] != "user":
+                result.append({"role": "user", "content": ""})
+            elif not is_users_turn and turn["role"] == "user":
+                # Mistral's templates refuse an assistant turn that is empty.
+                result.append({"role": "assistant", "content": "OK."})
+            is_users_turn = turn["role"] == "assistant" and "tool_calls" not in turn
+        result.append(turn)
+    return with_user(result)
+
+
+def with_user(turns: list[Turn]) -> list[Turn]:
+    """A trimmed history can have lost its question."""
+    if any(turn["role"] == "user" for turn in turns):
+        return turns
     first = int(turns[0]["role"] == "system")
-    if first == len(turns) or turns[first]["role"] != "user":
-        turns.insert(first, {"role": "user", "content": ""})
-    return turns
+    return [*turns[:first], {"role": "user", "content": ""}, *turns[first:]]
+
+
+def result_text(result: Turn) -> str:
+    return f"Result of {result['name']}: {result['content']}"
+
+
+def lone_results_as_user(turns: list[Turn]) -> list[Turn]:
+    """A trimmed history can hold a result without its call."""
+    result: list[Turn] = []
+    follows_call = False
+    for turn in turns:
+        if turn["role"] != "tool":
+            follows_call = "tool_calls" in turn
+        elif not follows_call:
+            turn = {"role": "user", "content": result_text(turn)}
+        result.append(turn)
+    return result
+
+
+def text_as_reasoning(turns: list[Turn]) -> list[Turn]:
+    """Move the text that came with calls to the one place where the template takes it."""
+    result = []
+    for turn in turns:
+        if "tool_calls" in turn and turn["content"]:
+            texts = filter(None, [turn.get("reasoning_content"), turn["content"]])
+            turn = turn | {"content": "", "reasoning_content": "\n\n".join(texts)}
+        result.append(turn)
+    return result
+
+
+def with_text_arguments(turns: list[Turn]) -> list[Turn]:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [
+        turn | {"tool_calls": list(map(as_text, turn["tool_calls"]))}
+        if "tool_calls" in turn
+        else turn
+        for turn in turns
+    ]
 
 
 def with_single_calls(turns: list[Turn]) -> list[Turn]:
@@ -52,6 +110,7 @@ def with_single_calls(turns: list[Turn]) -> list[Turn]:
         waiting = [turn | {"tool_calls": [call]} for call in calls]
         for later in waiting[1:]:
             later["content"] = ""
+            later.pop("reasoning_content", None)
         if not calls:
             result.append(turn)
     return result + waiting

@@ -8,6 +8,7 @@ from stbon_engine import DecodingOptions
 _FLAGS = {
     "best_of": int,
     "max_tokens": int,
+    "thinking_budget": int,
     "temperature": float,
     "top_k": int,
     "top_p": float,

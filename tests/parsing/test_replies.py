@@ -20,15 +20,15 @@ from tests.prompting.families import (
 from tests.schemas import INTEGER, record
 
 XML_CALLS = (
-    "<tool_call><function=add><parameter=a>1</parameter><parameter=b>2</parameter></function>"
-    '</tool_call>\n<tool_call><function=say><parameter=text>é }"</tool_call></parameter>'
-    "</function></tool_call>"
+    "<tool_call><invoke=add><parameter=a>1</parameter><parameter=b>2</parameter></invoke>"
+    '</tool_call>\n<tool_call><invoke=say><parameter=text>é }"</tool_call></parameter>'
+    "</invoke></tool_call>"
 )
 WRITTEN = WRITTEN_CALLS | {"xml": XML_CALLS}
 FRAGMENTS = [
     *WRITTEN.values(),
     *["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"],
-    *['{"name": "add"', ', "parameters": {}', "<function=add>", "</function>"],
+    *['{"name": "add"', ', "parameters": {}', "<invoke=add>", "</invoke>"],
     *'<[]{}"\\,; \né',
 ]
 
@@ -145,7 +145,7 @@ def test_a_response_template_whose_calls_end_with_an_eos():
 
 def xml_call(**arguments):
     values = "".join(f"<parameter={name}>{text}</parameter>" for name, text in arguments.items())
-    return f"<tool_call><function=add>{values}</function></tool_call>"
+    return f"<tool_call><invoke=add>{values}</invoke></tool_call>"
 
 
 @pytest.mark.parametrize(

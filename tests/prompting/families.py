@@ -27,23 +27,26 @@ def chatml(call, prompt_end=""):
 def mistral(calls):
     """Drops the system text unless the user speaks last, and is strict about ids and order."""
     return (
-        "{{ bos_token }}" + TOOLS_LINE + "{% for m in messages %}"
-        "{% if m.role == 'user' %}"
-        "{% if not loop.first and loop.previtem.role == 'user' %}{{ raise_exception('Order') }}"
-        "{% endif %}[INST]{{ messages[0].content if loop.last and messages[0].role == 'system' }}"
+        "{{ bos_token }}" + TOOLS_LINE + "{% set turn = namespace(is_users=true) %}"
+        "{% for m in messages %}"
+        "{% if m.role == 'user' or (m.role == 'assistant' and not m.tool_calls) %}"
+        "{{ raise_exception('Order') if (m.role == 'user') != turn.is_users }}"
+        "{% set turn.is_users = not turn.is_users %}{% endif %}"
+        "{% if m.role == 'user' %}[INST]{{ messages[0].content if loop.last and messages[0].role == 'system' }}"
         "{{ m.content }}[/INST]"
         "{% elif m.role == 'tool' %}"
         "{{ raise_exception('Id') if m.tool_call_id | length != 9 }}"
         "[RESULT]{{ m.tool_call_id }} {{ m.content }}"
         "{% elif m.tool_calls %}" + calls + "</s>"
-        "{% elif m.role == 'assistant' %}{{ m.content }}</s>{% endif %}{% endfor %}"
+        "{% elif m.role == 'assistant' %}{{ m.content or raise_exception('Empty') }}</s>"
+        "{% endif %}{% endfor %}"
     )
 
 
 HERMES_CALL = "<tool_call>\n{{ c.function | tojson }}\n</tool_call>"
 XML_CALL = (
-    "<tool_call><function={{ c.function.name }}>{% for k, v in c.function.arguments.items() %}"
-    "<parameter={{ k }}>{{ v }}</parameter>{% endfor %}</function></tool_call>"
+    "<tool_call><invoke={{ c.function.name }}>{% for k, v in c.function.arguments.items() %}"
+    "<parameter={{ k }}>{{ v }}</parameter>{% endfor %}</invoke></tool_call>"
 )
 XML_RESPONSE = {
     "start_anchor": "<|im_start|>assistant\n",
@@ -51,8 +54,8 @@ XML_RESPONSE = {
         "reasoning_content": {"open": "<think>", "close": "</think>"},
         "content": {},
         "tool_calls": {
-            "open_pattern": r"<tool_call><function=(?P<name>\w+)>",
-            "close_pattern": r"</function>\s*</tool_call>",
+            "open_pattern": r"<tool_call><invoke=(?P<name>\w+)>",
+            "close_pattern": r"</invoke>\s*</tool_call>",
             "repeats": True,
             "content": "xml-inline",
             "content_args": {"tag_pattern": r"<parameter=(?P<key>\w+)>(?P<value>.*?)</parameter>"},

@@ -6,8 +6,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from stbon_engine.errors import ContextWindowError, OptionError, PromptError
-from stbon_engine.options import RequestOptions
+from stbon_engine.model.loading import load_tokenizer
+from stbon_engine.options import LoadingOptions, RequestOptions
 from tests.prompting.families import (
+    CALLS,
     TOKENIZERS,
     TOOLS,
     WRITTEN_CALLS,
@@ -198,3 +200,65 @@ def test_threads_share_a_new_prompter():
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(lambda number: prepare(shared, number), range(40)))
     assert together == [prepare(family("mistral"), number) for number in range(40)]
+
+
+BEGUN = [user("Which is it?"), {"role": "assistant", "content": "The capital of France is"}]
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen", "thinker", "mistral", "base"])
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_a_last_assistant_message_is_continued(name, tools):
+    model = family(name)
+    assert model.rendered(BEGUN, tools=tools).endswith("The capital of France is")
+    reply = read(model.prepare(BEGUN, tools=tools), model.tokens(" Paris."))
+    assert (reply.text, reply.reasoning) == (" Paris.", "")
+
+
+def test_a_message_is_continued_as_transformers_does():
+    model = family("smollm2")
+    expected = model.tokenizer.apply_chat_template(BEGUN, continue_final_message=True)
+    assert model.prepare(BEGUN).token_ids == expected["input_ids"]
+
+
+def test_begun_thinking_is_continued_as_thinking():
+    model, begun = family("qwen"), {"role": "assistant", "content": "<think>First,"}
+    reply = read(model.prepare([user("Hi"), begun]), model.tokens(" hm.</think>Yes"))
+    assert (reply.reasoning, reply.text) == ("hm.", "Yes")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"continue_final_message": False},
+        {"response_schema": STRING},
+        {"tools": TOOLS, "tool_choice": "required"},
+    ],
+)
+def test_a_new_turn_follows_a_last_assistant_message(options):
+    rendered = family("smollm2").rendered(BEGUN, **options)
+    assert rendered.endswith("France is<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_a_model_that_must_call_is_never_asked_for_words():
+    rendered = family("smollm2").rendered(history(), tools=TOOLS, tool_choice="required")
+    assert "words" not in rendered
+    assert "Now call the function that comes after say." in rendered
+
+
+@pytest.mark.parametrize(
+    ("name", "second_result", "may_repeat"),
+    [("smollm2", "R0!", False), ("smollm2", "Other", True), ("qwen", "R0!", True)],
+)
+def test_a_forced_model_with_no_format_cannot_repeat_a_call_for_ever(
+    name, second_result, may_repeat
+):
+    model, (*start, call, result) = family(name), history(CALLS[:1])
+    turns = [*start, call, result, call, result | {"content": second_result}]
+    prepared = model.prepare(turns, tools=TOOLS, tool_choice="required")
+    assert model.allows(prepared, WRITTEN_CALLS[name]) == may_repeat
+
+
+def test_a_chat_template_replaces_the_tokenizers_own():
+    options = LoadingOptions(chat_template="Q: {{ messages[0].content }} A:")
+    model = Family(load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct", options))
+    assert model.rendered("Hi") == "Q: Hi A:"
