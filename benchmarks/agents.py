@@ -1,24 +1,28 @@
 """How often each framework's agent calls the right tools, reads their results and answers.
 
-Run: python benchmarks/agents.py [--model ID] [--agent NAME] [--tasks N]
+Run: python benchmarks/agents.py [--model ID] [--agent NAME] [--tasks N] [--chained] [--no-thinking]
 
 A task passes if every tool that it needs was called and the final answer holds every expected
 value. No value is in the question, so the model must have read it from a result. A greeting
-passes if it gets an answer and no call.
+passes if it gets an answer and no call. A structured task passes if `ToolStrategy` ends with the
+expected values.
 """
 
 import argparse
 import asyncio
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from langchain.agents import create_agent
+from langchain.agents.structured_output import ToolStrategy
 from langchain_core.messages import AIMessage
 from llama_index.core.agent.workflow import AgentOutput, FunctionAgent
+from pydantic import BaseModel
 
 from stbon_engine.options import DEFAULT_MODEL
 from stbon_integrations import ChatSTBoN
@@ -70,7 +74,22 @@ def get_gate(flight: str) -> str:
 
 def get_owner(project: str) -> str:
     """Get the department that owns a project."""
-    return _look_up(project, atlas="billing")
+    return _look_up(project, atlas="billing", borealis="support")
+
+
+def get_last_order(customer: str) -> str:
+    """Get the id of a customer's last order."""
+    return _look_up(customer, ines="A17", omar="B52")
+
+
+def get_flight(passenger: str) -> str:
+    """Get the number of the flight that a passenger is booked on."""
+    return _look_up(passenger, ines="XY918", omar="XY204")
+
+
+def get_home_city(person: str) -> str:
+    """Get the city that a person lives in."""
+    return _look_up(person, ines="Lima", omar="Cairo")
 
 
 def convert_currency(amount: float, source: str, target: str) -> str:
@@ -91,6 +110,18 @@ def _look_up(query: str, **table: Any) -> Any:
     raise ValueError(f"Nothing is known about {query!r}.")
 
 
+class Ticket(BaseModel):
+    """A support ticket."""
+
+    order_id: str
+    status: str
+
+
+class Weather(BaseModel):
+    city: str
+    degrees: int
+
+
 Tool = Callable[..., Any]
 
 
@@ -100,6 +131,13 @@ class Task:
     needed: list[Tool]
     expected: list[str]
     unneeded: list[Tool] = field(default_factory=list)
+    answer_type: type[BaseModel] | None = None
+
+    @property
+    def label(self) -> str:
+        if self.answer_type:
+            return "ToolStrategy tasks solved"
+        return "tasks solved" if self.needed else "greetings with no call"
 
 
 # fmt: off
@@ -131,6 +169,26 @@ TASKS = [
     Task("Find the department that owns project Atlas, then get that department's extension.",
          [get_owner, get_extension], ["4417"]),
 ]
+# Each needs one tool's result as the next tool's argument.
+CHAINS = [
+    TASKS[-1],
+    Task("Which extension reaches the owners of project Borealis?",
+         [get_owner, get_extension], ["2093"]),
+    Task("What is the status of Ines's last order?",
+         [get_last_order, get_order_status], ["delayed"]),
+    Task("Which gate does Omar's flight leave from?", [get_flight, get_gate], ["C31"]),
+    Task("How warm is it where Ines lives?", [get_home_city, get_temperature], ["19"]),
+    Task("What does a kettle cost in JPY?", [get_price, convert_currency], ["5587"]),
+    Task("Each bolt weighs 37 grams. Use the tools to work out what our stock of bolts weighs.",
+         [get_stock, multiply], ["15651"]),
+    Task("With the tools, add 48213 and 9977, then multiply the sum by 73.",
+         [add, multiply], ["4247870"]),
+]
+STRUCTURED = [
+    Task("Make a ticket for order A17.", [get_order_status], ["delayed"], [], Ticket),
+    Task("What is the status of order B52?", [get_order_status], ["delivered"], [], Ticket),
+    Task("How warm is it in Cairo?", [get_temperature], ["34"], [get_gate], Weather),
+]
 GREETINGS = [
     Task("Hello!", [], [], [multiply]),
     Task("Hi, how are you today?", [], [], [get_temperature, get_gate]),
@@ -157,14 +215,19 @@ class Run:
 
 
 async def run_langchain(task: Task, options: dict[str, Any]) -> Run:
-    agent = create_agent(ChatSTBoN(**options), tools=task.unneeded + task.needed)
+    agent = create_agent(
+        ChatSTBoN(**options),
+        tools=task.unneeded + task.needed,
+        response_format=ToolStrategy(task.answer_type) if task.answer_type else None,
+    )
     state = await agent.ainvoke(
         {"messages": [{"role": "user", "content": task.question}]},
         {"recursion_limit": 2 * MAX_TURNS},
     )
     turns = [message for message in state["messages"] if isinstance(message, AIMessage)]
     called = [call["name"] for turn in turns for call in turn.tool_calls]
-    return Run(turns[-1].text, called, [turn.response_metadata["usage"] for turn in turns])
+    answer = str(state["structured_response"]) if task.answer_type else turns[-1].text
+    return Run(answer, called, [turn.response_metadata["usage"] for turn in turns])
 
 
 async def run_llama_index(task: Task, options: dict[str, Any]) -> Run:
@@ -182,10 +245,10 @@ async def measure(name: str, tasks: list[Task], options: dict[str, Any]) -> None
     start = time.perf_counter()
     calls = [partial(AGENTS[name], task, options) for task in tasks]
     runs = await run_together(calls, return_exceptions=True, progress=True)
-    passes: dict[str, list[bool]] = {"tasks solved": [], "greetings with no call": []}
+    passes: dict[str, list[bool]] = defaultdict(list)
     for task, run in zip(tasks, runs, strict=True):
         passed = isinstance(run, Run) and run.passes(task)
-        passes["tasks solved" if task.needed else "greetings with no call"].append(passed)
+        passes[task.label].append(passed)
         outcome = f"{run.called} {run.answer!r}" if isinstance(run, Run) else repr(run)
         print(f"{'pass' if passed else 'FAIL'}  {task.question}\n      {outcome:.300}")
     later = [usage for run in runs if isinstance(run, Run) for usage in run.usages[1:]]
@@ -202,15 +265,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--agent", choices=AGENTS, help="by default, both")
-    parser.add_argument("--tasks", type=int, help="only the first N tasks and greetings")
+    parser.add_argument("--tasks", type=int, help="only the first N of each kind")
+    parser.add_argument("--chained", action="store_true", help="12 tasks and 8 chains of tools")
+    parser.add_argument("--no-thinking", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-tokens", type=int, default=160)
     args = parser.parse_args()
     options = {"model_id": args.model, "seed": args.seed, "max_tokens": args.max_tokens}
+    if args.no_thinking:
+        options["template_options"] = {"enable_thinking": False}
     for name in [args.agent] if args.agent else AGENTS:
+        groups = [CHAINS + TASKS[:12] if args.chained else TASKS, GREETINGS]
+        groups += [STRUCTURED] if name == "create_agent" else []
+        tasks = [task for group in groups for task in group[: args.tasks]]
         # Closing the engine empties its cache, so one agent gains nothing from the other.
         with ChatSTBoN(**options).get_engine():
-            asyncio.run(measure(name, TASKS[: args.tasks] + GREETINGS[: args.tasks], options))
+            asyncio.run(measure(name, tasks, options))
 
 
 if __name__ == "__main__":

@@ -84,6 +84,8 @@ class ModelRuns:
         self._spread = spread
         self._engine: Engine | None = None
         self._identity = [*_fingerprint(model), loading.revision, loading.dtype, loading.quantize]
+        if loading.chat_template:
+            self._identity.append(digest(loading.chat_template))
         self._session = uuid.uuid4().hex
 
     def samples(self, item: Item, options: RequestOptions) -> list[Sample]:

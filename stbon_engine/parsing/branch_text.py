@@ -91,7 +91,8 @@ class BranchText:
         self._held = self._held[length:]
 
     def _pass_all(self) -> bool:
-        self._release(len(self._held))
+        self.text += self._held
+        self._held = ""
         return False
 
     def _at_start(self) -> bool:
@@ -117,6 +118,8 @@ class BranchText:
 
     def _in_thinking(self) -> bool:
         close = self._reply.thinking.close
+        if close[0] not in self._held and not self._stops_at_close:
+            return self._pass_all()
         if close not in self._held:
             self._release(settled_length(self._held, close, *self._stops_at_close))
             return False

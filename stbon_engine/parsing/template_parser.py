@@ -54,7 +54,7 @@ class TemplateParser(ReplyParser):
         return type(self)(self._reply, self._tools, self._template, self._prefill)
 
     def _start(self, prefill: str) -> None:
-        tools = [
+        tools: list[Any] = [
             {"type": "function", "function": {"name": name, "parameters": schema}}
             for name, schema in self._tools.schemas.items()
         ]

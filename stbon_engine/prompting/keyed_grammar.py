@@ -15,7 +15,7 @@ from stbon_engine.prompting.lark import Rules, either, json_rule, quoted
 from stbon_engine.prompting.schemas import Schema
 
 _ANY_KEY = r"/[\w.\-]{1,64}/"
-_CONSTANTS = {"boolean": [True, False], "null": [None]}
+_CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _ESCAPE = r"""\\(['"\\nrt]|u[0-9a-fA-F]{4})"""
 
 Entry = Callable[[str | None, Any], str]

@@ -361,3 +361,17 @@ def test_recursive_and_untitled_schemas_reach_the_engine_whole(scripted):
     assert engine.options[0].response_schema == Node.model_json_schema()
     numbers = {"type": "array", "items": {"type": "integer"}}
     assert model.with_structured_output(numbers).invoke("Go") == [1, 2]
+
+
+def test_tool_strategy_ends_on_a_model_that_repeats_its_calls(engine):
+    class Verdict(BaseModel):
+        is_open: bool
+
+    def look_at_door() -> str:
+        """See whether the door is open."""
+        return "open"
+
+    model = ChatSTBoN(engine=engine, temperature=0, max_tokens=60).bind(parallel_tool_calls=False)
+    agent = create_agent(model, [look_at_door], response_format=ToolStrategy(Verdict))
+    state = agent.invoke({"messages": [("user", "Look at the door.")]}, {"recursion_limit": 8})
+    assert isinstance(state["structured_response"], Verdict)

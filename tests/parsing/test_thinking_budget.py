@@ -27,8 +27,8 @@ def think(name, **options):
     model = model_of(name)
     prepared = model.prepare(**options)
     branch, matcher = prepared.new_text(), prepared.matcher and prepared.matcher.copy()
-    drawn, forced = 0, 0
-    for token in model.tokens(OPENINGS[name] + ENDLESS):
+    forced = 0
+    for drawn, token in enumerate(model.tokens(OPENINGS[name] + ENDLESS)):
         while (closing := branch.forced_token()) is not None:
             assert not matcher or matcher.accepts(closing)
             push(branch, matcher, closing)
@@ -36,7 +36,6 @@ def think(name, **options):
         if forced:
             return prepared, branch, matcher, drawn, forced
         push(branch, matcher, token)
-        drawn += 1
     pytest.fail("The thinking was never closed.")
 
 

@@ -33,7 +33,8 @@ def test_a_forced_call_streams_whole_and_its_next_turn_is_cached(engine):
     assert [c for chunk in [*chunks, last] for c in chunk.tool_calls] == [call]
     assert (result.text, result.finish_reason, call.name) == ("", "tool_calls", "add")
     jsonschema.validate(call.arguments, TOOLS[0]["function"]["parameters"])
-    later = engine.generate(history([("add", call.arguments)]), tools=TOOLS, max_tokens=1)
+    turns = history([("add", call.arguments)])
+    later = engine.generate(turns, tools=TOOLS, tool_choice="required", max_tokens=1)
     assert later.usage.cached_tokens > result.usage.prompt_tokens
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import cache
 
 import jsonschema
@@ -155,6 +156,8 @@ def walk(model, prepared, rng):
     while not matcher.finished:
         assert len(branch.text) < 20_000
         ending = rng.choice(endings)
+        if len(ending) > 5 and re.search(r"(=\w+>[\[{])(?!.*</parameter>)", branch.text, re.S):
+            ending = ending[:1]  # Nor in Python's strings, which may hold a line break.
         for wanted in ending if matcher.accepts(ending[0]) else [None]:
             if matcher.finished:
                 break
