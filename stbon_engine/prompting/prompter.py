@@ -3,30 +3,26 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from stbon_engine.base import Prompt
-from stbon_engine.errors import ContextWindowError, ModelLoadError, PromptError
+from stbon_engine.errors import ContextWindowError, ModelLoadError
 from stbon_engine.options import RequestOptions
 from stbon_engine.parsing import BranchText, ReplyParser
 from stbon_engine.parsing.branch_text import ThinkingBudget
 from stbon_engine.parsing.detokenizer import Detokenizer
 from stbon_engine.parsing.formats import (
-    SMOLLM2,
     THINK,
-    CallFormat,
     ReplyFormat,
     ThinkingFormat,
 )
 from stbon_engine.parsing.marker_parser import MarkerParser
 from stbon_engine.parsing.reply_parser import CallableTools
 from stbon_engine.parsing.template_parser import ResponseTemplate, TemplateParser
-from stbon_engine.prompting import instructions, limits
 from stbon_engine.prompting.compiler import GrammarCompiler
+from stbon_engine.prompting.composer import Composed, Composer
 from stbon_engine.prompting.matcher import Matcher
-from stbon_engine.prompting.messages import Turn, read_messages
 from stbon_engine.prompting.renderer import PLAIN_STOPS, Renderer
-from stbon_engine.prompting.schemas import AnswerForm, read_form
 from stbon_engine.prompting.thinking import (
     DEFAULT_THINKING_TOKENS,
     closing_text,
@@ -46,15 +42,6 @@ class PreparedPrompt:
     parser: ReplyParser
 
 
-class _Rendered(NamedTuple):
-    tokens: list[int]
-    form: AnswerForm
-    as_is: bool
-    """It is a string with no template around it."""
-    begun: str = ""
-    """The text of the last message, if the reply continues it."""
-
-
 class Prompter:
     """Safe from any thread. `vocab_size` is the width of the logits."""
 
@@ -70,6 +57,7 @@ class Prompter:
         self._context_window = context_window
         self._eos_ids = eos_ids
         self._renderer = Renderer(tokenizer)
+        self._composer = Composer(self._renderer, context_window)
         self._compiler = GrammarCompiler(tokenizer, eos_ids, vocab_size)
         self._added = tokenizer.added_tokens_decoder
         self._anchor = self.encode("a")
@@ -78,7 +66,7 @@ class Prompter:
         return self._renderer.encode(text)
 
     def count_tokens(self, prompt: Prompt, options: RequestOptions) -> int:
-        return len(self._render(prompt, options).tokens)
+        return len(self._compose(prompt, options).tokens)
 
     def with_room_to_think(self, options: RequestOptions) -> RequestOptions:
         """Unless `max_tokens` is given, a model's thinking comes on top of the default."""
@@ -93,7 +81,7 @@ class Prompter:
         return options.model_copy(update={"max_tokens": options.max_tokens + room})
 
     def prepare(self, prompt: Prompt, options: RequestOptions) -> PreparedPrompt:
-        tokens, form, as_is, begun = self._render(prompt, options)
+        tokens, form, calls, as_is, begun = self._compose(prompt, options)
         if len(tokens) >= self._context_window:
             raise ContextWindowError(
                 f"The prompt has {len(tokens)} tokens, which leaves no room for an answer in the "
@@ -105,7 +93,6 @@ class Prompter:
             begun.lstrip().startswith(thinking.open) and thinking.close not in begun
         )
         starts_answering = bool(begun) and not starts_thinking
-        calls = self._call_format(form)
         reply = ReplyFormat(
             thinking=thinking,
             starts_thinking=starts_thinking,
@@ -126,7 +113,8 @@ class Prompter:
         tools = CallableTools(form.callable, form.parallel)
         parser: ReplyParser = MarkerParser(reply, tools)
         markers, template = reply.markers, self._response_template
-        if template and not (matcher or calls) and (form.tools or not (as_is or self._own_calls)):
+        is_free = not (matcher or calls)
+        if template and is_free and (form.tools or not (as_is or self._renderer.traits.calls)):
             parser = TemplateParser(reply, tools, template, template.prefill(prompt_end))
             markers = template.markers
         stops = (options.stop or []) + (PLAIN_STOPS if plain_chat else [])
@@ -156,74 +144,8 @@ class Prompter:
             thinking_tokens(options.thinking_budget, limit, len(closing)), closing
         )
 
-    def _render(self, prompt: Prompt, options: RequestOptions) -> _Rendered:
-        form, switches = read_form(options), options.template_options or {}
-        self._check_size(prompt, switches)
-        if isinstance(prompt, str):
-            needs_turns = self._renderer.has_template or form.tools or form.schema is not None
-            if options.raw or not needs_turns:
-                return _Rendered(self._renderer.text(prompt, raw=options.raw), form, as_is=True)
-            prompt = [{"role": "user", "content": prompt}]
-        turns = read_messages(prompt)
-        # JSON and forced calls are whole replies, so they start a turn of their own.
-        may_continue = options.continue_final_message and form.schema is None and not form.must_call
-        last, begun = turns[-1], ""
-        if may_continue and last["role"] == "assistant" and "tool_calls" not in last:
-            begun = last["content"]
-            if not begun and len(turns) > 1:
-                turns = turns[:-1]
-        calls = self._call_format(form) if form.tools else self._own_calls
-        if form.must_call and calls is not self._own_calls:
-            form = instructions.without_stuck_tools(turns, form)
-        turns, tools = self._with_tools(turns, form, calls)
-        if form.schema is not None:
-            turns = instructions.with_schema(turns, form.schema, in_agent=bool(form.tools))
-        tokens = self._renderer.chat(turns, tools, switches, continued=bool(begun))
-        return _Rendered(tokens, form, as_is=False, begun=begun)
-
-    def _with_tools(
-        self, turns: list[Turn], form: AnswerForm, calls: CallFormat | None
-    ) -> tuple[list[Turn], list[dict[str, Any]]]:
-        """The turns with whatever the template would leave out, and the tools to hand it."""
-        traits, own = self._renderer.traits, self._renderer.own
-        shows_calls = traits.shows_calls if form.tools else traits.shows_calls_without_tools
-        if calls is not traits.calls or not (calls or shows_calls):
-            return instructions.with_tools_as_text(turns, form, own), []
-        if calls and not shows_calls:
-            turns = instructions.with_calls_as_text(turns, calls, own)
-            if traits.shows_calls or not traits.shows_results:
-                turns = instructions.with_results_as_text(turns)
-        if calls and form.tools and not traits.shows_tools:
-            return instructions.with_tool_list(turns, form, calls, own), []
-        return turns, form.tools
-
-    def _check_size(self, prompt: Prompt, switches: dict[str, Any]) -> None:
-        limit = limits.prompt_limit(self._context_window)
-        try:
-            limits.measure(switches, limit - limits.measure(prompt, limit))
-        except limits.TooLargeError:
-            raise ContextWindowError(
-                f"The prompt is longer than the limit of {limit:,} characters. The model's "
-                f"context window is {self._context_window} tokens."
-            ) from None
-        except limits.TooDeepError:
-            raise PromptError(
-                f"The prompt is nested deeper than the limit of {limits.MAX_DEPTH} levels."
-            ) from None
-
-    @property
-    def _own_calls(self) -> CallFormat | None:
-        return self._renderer.traits.calls
-
-    def _call_format(self, form: AnswerForm) -> CallFormat | None:
-        """None if there are no tools, or if the tokenizer's response template reads the calls."""
-        if not form.tools:
-            return None
-        traits, template = self._renderer.traits, self._response_template
-        # A response template can read its format, but gives no grammar to force it with.
-        unforced = not form.must_call and form.schema is None
-        readable = traits.shows_tools and traits.shows_calls and template and template.parses_calls
-        return traits.calls or (None if readable and unforced else SMOLLM2)
+    def _compose(self, prompt: Prompt, options: RequestOptions) -> Composed:
+        return self._composer.compose(prompt, options, self._response_template)
 
     @cached_property
     def _response_template(self) -> ResponseTemplate | None:
@@ -238,7 +160,7 @@ class Prompter:
         added = [token.content for token in self._added.values()]
         known = find_thinking(f"{self._tokenizer.chat_template} {added}")
         shipped = self._response_template.thinking if self._response_template else None
-        return known if known and self._own_calls else shipped or known
+        return known if known and self._renderer.traits.calls else shipped or known
 
 
 def _ends_with(text: str, marker: str) -> bool:

@@ -35,7 +35,7 @@ class Renderer:
     def traits(self) -> TemplateTraits:
         return probe(
             lambda turns, tools: self._tokenizer.apply_chat_template(
-                turns, tools, chat_template=self._template, tokenize=False, **self._aliases(tools)
+                turns, tools, chat_template=self._template, tokenize=False
             ),
             self._tokenizer.added_tokens_encoder,
         )
@@ -68,18 +68,13 @@ class Renderer:
             raise OptionError(
                 f"template_options takes switches of the chat template, and cannot set {clashes}."
             )
-        switches = map_strings(switches, well_formed) | self._aliases(tools)
+        switches = map_strings(switches, well_formed)
         template = self._template
         if any(self._secret in turn["content"] for turn in turns):
             source = self._tokenizer.get_chat_template(template, tools or None).removesuffix("\n")
             template = f"{{% filter replace('{self._secret}', '') %}}\n{source}{{% endfilter %}}"
         tokens = self._apply(self._fitted(turns), tools or None, template, switches, continued)
         return tokens if self.has_template else self._with_bos(tokens)
-
-    def _aliases(self, tools: list[dict[str, Any]] | None) -> dict[str, Any]:
-        """The first templates of SmolLM3, which its fine-tunes keep, read tools by another name."""
-        reads_alias = tools and "xml_tools" in str(self._tokenizer.chat_template)
-        return {"xml_tools": tools} if reads_alias else {}
 
     def _fitted(self, turns: list[Turn]) -> list[Turn]:
         traits = self.traits
