@@ -35,6 +35,8 @@ _EXAMPLE = {
 }
 # Any mention of calls or further steps here makes a small model repeat its last call.
 _MAY_ANSWER = "If you now know the answer to my question, write it {manner}."
+# After several results, it would otherwise report only one of them.
+_MAY_ANSWER_ALL = "If you now know the answer to my question, write every part of it {manner}."
 _CALL_NEXT = "Now call the function that comes after {name}."
 _JSON_MODE = "Give your answer as one JSON object, and nothing else."
 _JSON_SCHEMA = "Give your answer as JSON that follows this schema, and nothing else:\n{schema}"
@@ -46,8 +48,13 @@ Own = Callable[[str], str]
 def with_tools_as_text(turns: list[Turn], form: AnswerForm, own: Own) -> list[Turn]:
     """Write the tools, calls and results into ordinary turns, for a model with no format."""
     manner = "in plain words" if form.schema is None else "as JSON"
-    request = _CALL_NEXT if form.must_call else _MAY_ANSWER
-    turns = with_results_as_text(with_calls_as_text(turns, SMOLLM2, own), request, manner)
+
+    def request(results: list[Turn]) -> str:
+        if form.must_call:
+            return _CALL_NEXT.format(name=results[-1]["name"])
+        return (_MAY_ANSWER_ALL if results[1:] else _MAY_ANSWER).format(manner=manner)
+
+    turns = with_results_as_text(with_calls_as_text(turns, SMOLLM2, own), request)
     if not form.tools:
         return turns
     text = (_TOOLS + (_MUST_CALL if form.must_call else _MAY_CALL)).format(
@@ -72,14 +79,15 @@ def with_calls_as_text(turns: list[Turn], calls: CallFormat, own: Own) -> list[T
     return written
 
 
-def with_results_as_text(turns: list[Turn], request: str = "", manner: str = "") -> list[Turn]:
+def with_results_as_text(
+    turns: list[Turn], request: Callable[[list[Turn]], str] | None = None
+) -> list[Turn]:
     written: list[Turn] = []
     for is_result, group in groupby(turns, key=lambda turn: turn["role"] == "tool"):
         run = list(group)
         if is_result:
             turn = {"role": "user", "content": "\n\n".join(map(result_text, run))}
-            text = request.format(manner=manner, name=run[-1]["name"])
-            run = [_extended(turn, text) if text else turn]
+            run = [_extended(turn, request(run)) if request else turn]
         written += run
     return written
 
