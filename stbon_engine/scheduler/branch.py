@@ -30,6 +30,8 @@ class LiveBranch(Branch):
                 f"The model gave non-finite logits for token {len(self.tokens) + 1}. "
                 "Its weights may be damaged, or may overflow in this dtype."
             )
+        forced = self._writer.forced_token(at_eos=token in self._eos_ids)
+        token = token if forced is None else forced
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.certainties.append(certainty)

@@ -166,7 +166,7 @@ class Request:
                     branch.features.append(drawn.features[output])
                 if drawn.last_layers is not None:
                     branch.last_layer = drawn.last_layers[output] / len(branch.tokens)
-                said += (int(token),)
+                said += (branch.tokens[-1],)
 
     def _advance_race(self, race: Race) -> None:
         race.advance()
