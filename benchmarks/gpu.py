@@ -24,6 +24,7 @@ from benchmarks.shapes import random_model, random_prompt
 from stbon_engine import Engine
 from stbon_engine.memory import peak_memory
 from stbon_engine.runners.agreement import disagreement
+from stbon_engine.runners.capture import Graph
 
 Lines = Iterator[tuple[str, str]]
 _SLOWEST_PART_SECONDS = 30
@@ -90,7 +91,7 @@ class Bench:
                 results = self.engine.batch(prompts, best_of=count, max_tokens=self.length // 2)
                 seconds = time.perf_counter() - start
             rate = sum(result.usage.completion_tokens for result in results) / seconds
-            share = f", the device in steps {busy() / seconds:.0%} of the time" * self.on_gpu
+            share = f", the device busy {busy() / seconds:.0%} of the time" * self.on_gpu
             yield f"{len(prompts)} calls at once, best of {count}", f"{rate:.0f} tokens/s{share}"
 
     def long_prompts(self) -> Lines:
@@ -131,29 +132,22 @@ class Bench:
 
     @contextmanager
     def busy_seconds(self) -> Iterator[Callable[[], float]]:
-        """The device's time from the start of each step's work to its end."""
-        runner, events = self.engine.runner, list[Any]()
+        """The device's time within its graphs."""
+        events = list[Any]()
 
-        def mark() -> None:
-            if self.on_gpu:
-                events.append(event := torch.cuda.Event(enable_timing=True))
-                event.record()
-
-        def forward(*given: Any, real: Any = runner.forward) -> Any:
-            mark()
-            return real(*given)
-
-        def sample(*given: Any, real: Any = runner.sample) -> Any:
-            read = real(*given)
-            mark()
-            return read
+        def timed(graph: Graph, table: Any, real: Any = Graph.__call__) -> Any:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            output = real(graph, table)
+            end.record()
+            events.append((start, end))
+            return output
 
         def total() -> float:
             measuring.clock(self.device)
-            pairs = zip(events[::2], events[1::2], strict=False)
-            return sum(start.elapsed_time(end) for start, end in pairs) / 1000
+            return sum(start.elapsed_time(end) for start, end in events) / 1000
 
-        with patch.object(runner, "forward", forward), patch.object(runner, "sample", sample):
+        with patch.object(Graph, "__call__", timed):
             yield total
 
 

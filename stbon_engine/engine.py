@@ -137,6 +137,7 @@ class Engine(BaseEngine):
         strategy: Strategy | None = None,
     ) -> Request:
         """Templates, tokenizing, grammars and a reward model's load take the caller's thread."""
+        options = self._prompter.with_room_to_think(options)
         prepared = self._prompter.prepare(prompt, options)
         if options.best_of == 1 or options.temperature == 0:
             strategy = None

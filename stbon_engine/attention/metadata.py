@@ -92,7 +92,7 @@ def attention_metadata(
     for root, rows in trees:
         skipped[root : root + len(rows.tokens)] = _skipped(rows.parents or [])
         for row in range(len(rows.tokens)) if spans is not None else ():
-            path, span = rows.ancestors(row), spans[root + row]  # type: ignore[index]
+            path, span = rows.ancestors(row), stop[root + row] - lowest[root + row]
             lowest[root + row] = (
                 stop[root] - 1 + (path[-span] if span <= len(path) else len(path) - span)
             )

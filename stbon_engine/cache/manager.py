@@ -102,16 +102,16 @@ class CacheManager:
                 return False
             while self.prefixes.idle_bytes > spare:
                 self.prefixes.evict()
-        if pool.taken + count > pool.capacity and not self._resize(
-            lambda: pool.grow(count, self.budget)
-        ):
+        if pool.taken + count > pool.capacity:
+            others = sum(each.held_bytes for each in self.pools if each is not pool)
+            self._resize(lambda: pool.grow(count, self.budget - others))
             while pool.taken + count > pool.capacity:
                 if not self.prefixes.evict():
                     return False
         table.take(count)
         return True
 
-    def _resize(self, resize: Callable[[], None]) -> bool:
+    def _resize(self, resize: Callable[[], None]) -> None:
         try:
             resize()
         except Exception as error:
@@ -120,6 +120,5 @@ class CacheManager:
             if not self._is_short:
                 logger.warning("The cache stays at its size, for lack of memory. %.300s", error)
             self._is_short = True
-            return False
-        self._is_short = False
-        return True
+        else:
+            self._is_short = False

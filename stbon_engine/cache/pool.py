@@ -11,6 +11,7 @@ _FREE = b"\x01"
 _SHORTEST_RUN = 4
 _LEAST_BYTES = 2**25
 _LEAST_CPU_BYTES = 2**30
+_DOUBLED_BYTES = 2**30
 _WORTH_RETURNING = 2**28
 
 
@@ -34,6 +35,11 @@ class BlockPool:
     @property
     def capacity(self) -> int:
         return len(self._free)
+
+    @property
+    def held_bytes(self) -> int:
+        """A CPU's pages take memory only once they are written."""
+        return (len(self.users) if self._on_cpu else self.capacity) * self.block_bytes
 
     def allocate(self, count: int, after: int = -1) -> list[int]:
         """The lowest free blocks, so that the pool can shrink. There must be enough of them.
@@ -84,7 +90,8 @@ class BlockPool:
     def grow(self, count: int, budget: int) -> None:
         """Make room for `count` more blocks, and for some to spare if the memory is there."""
         needed = self.taken + count
-        roomy = min(self._with_room(needed), budget // max(self.block_bytes, 1))
+        # Growing by single blocks would copy the pool at every step.
+        roomy = min(self._with_room(needed), max(budget // self.block_bytes, needed + needed // 16))
         if roomy > needed:
             with suppress(MemoryError, torch.OutOfMemoryError):
                 self._resize(roomy)
@@ -94,10 +101,8 @@ class BlockPool:
     def trim(self) -> None:
         """Give memory back, if that is half of it or more."""
         end = self._free.rfind(0) + 1
-        # A CPU's pages take memory only once they are written.
-        held = len(self.users) if self._on_cpu else self.capacity
         blocks = min(self._with_room(end), self.capacity) if end else 0
-        if held > 2 * (end if self._on_cpu else blocks):
+        if self.held_bytes > 2 * (end if self._on_cpu else blocks) * self.block_bytes:
             del self.users[end:], self._keepers[end:]
             self._resize(blocks)
 
@@ -112,7 +117,8 @@ class BlockPool:
             return 2 * blocks
         if self._on_cpu:
             return max(4 * blocks, _LEAST_CPU_BYTES // self.block_bytes)
-        return max(blocks + blocks // 4, _LEAST_BYTES // self.block_bytes)
+        spare = blocks if blocks * self.block_bytes < _DOUBLED_BYTES else blocks // 2
+        return max(blocks + spare, _LEAST_BYTES // self.block_bytes)
 
     def _resize(self, blocks: int) -> None:
         is_large = self.capacity * self.block_bytes > _WORTH_RETURNING

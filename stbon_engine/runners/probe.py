@@ -14,11 +14,11 @@ from stbon_engine.model.survey import UnsupportedModelError, rope_switch_length,
 from stbon_engine.rows import MAX_OUTPUTS, Rows
 from stbon_engine.runners.agreement import disagreement
 from stbon_engine.runners.base import ModelOutput, Runner
-from stbon_engine.runners.portable import input_device
+from stbon_engine.runners.portable import PortableRunner, input_device
 from stbon_engine.sampling.features import chain_of_embedding
 from stbon_engine.sampling.metadata import SamplingMetadata
 
-_CPU_PROMPT = 5
+_CPU_PROMPT = 4
 _GPU_PROMPT = 97
 """Longer than a kernel's tile, and a length at which fused kernels have been wrong."""
 
@@ -28,7 +28,7 @@ class Probe:
 
     def __init__(self, model: PreTrainedModel, *, quantized: bool = False) -> None:
         config, device = model.config.get_text_config(decoder=True), input_device(model)
-        length = (_CPU_PROMPT if device.type == "cpu" else _GPU_PROMPT) + 2
+        length = (_CPU_PROMPT if device.type == "cpu" else _GPU_PROMPT) + 3
         limits = getattr(config, "max_position_embeddings", None), rope_switch_length(config)
         length = min(filter(None, (length, *limits)))
         self._tokens = [(1000 + 371 * index) % config.vocab_size for index in range(length)]
@@ -45,21 +45,32 @@ class Probe:
         runner.cache.trim()
 
     def _check_fork(self, runner: Runner) -> None:
-        """Run a prompt, fork it, drop one branch, and go on with the other."""
-        *prompt, forked, last = self._tokens
+        """Run a prompt, fork it, drop one branch, and go on with the other as a live call does."""
+        *prompt, forked, drafted, last = self._tokens
         cache, length = runner.cache, len(prompt)
         dropped = cache.new(length)
         run_step(runner, [[Rows(dropped, prompt, 0)]])
         kept = cache.fork(dropped)
-        run_step(runner, [[Rows(dropped, prompt[:1], length), Rows(kept, [forked], length)]])
+        steps = [Rows(kept, [forked], length, 1), Rows(kept, [drafted], length + 1, 1)]
+        if runner.takes_drafts:
+            steps = [Rows(kept, [forked, last, drafted], length, 1, parents=[-1, 0, 0])]
+        for rows in steps:
+            output = run_step(runner, [[Rows(dropped, prompt[:1], rows.position), rows]])
+            position = rows.position + bool(rows.parents)
+            self._compare(runner.logits(output.states), self._expected.logits[:, position])
+            if rows.parents:
+                cache.accept(kept, len(rows.tokens), [0, 2])
         cache.free(dropped)
-        batch = [[Rows(kept, [last], length + 1, outputs=1, hidden=True)]]
+        runner.drawn[1] = last
+        batch = [
+            [Rows(kept, [~1 if runner.overlaps else last], length + 2, outputs=1, hidden=True)]
+        ]
         output = run_step(runner, batch)
         assert output.hidden is not None
         hidden = output.hidden.clone()
-        if runner.name != "portable":  # Whose states are transformers' own.
+        if not isinstance(runner, PortableRunner):  # Whose states are transformers' own.
             self._compare(hidden[:, 0], torch.cat(self._expected.hidden_states)[:, -1])
-        feature = self._check_outputs(runner, batch, output, [length + 1])
+        feature = self._check_outputs(runner, batch, output, [length + 2])
         torch.testing.assert_close(
             feature, chain_of_embedding(hidden.float()).tolist(), atol=1e-3, rtol=1e-3
         )

@@ -16,6 +16,8 @@ class Scheduled(NamedTuple):
     rows: list[Rows]
     drawing: list[list[LiveBranch]]
     """The branches that draw a token from each output row: none while it is computed again."""
+    preemptions: int
+    """The request's at the time. After one more, these rows' tokens are drawn again."""
 
 
 @dataclass

@@ -33,12 +33,12 @@ class LiveBranch(Branch):
                 f"The model gave non-finite logits for token {len(self.tokens) + 1}. "
                 "Its weights may be damaged, or may overflow in this dtype."
             )
-        forced = self._writer.forced_token(at_eos=token in self._eos_ids)
-        token = token if forced is None else forced
+        writer, stopped = self._writer, token in self._eos_ids
+        if (forced := writer.forced_token(at_eos=stopped)) is not None:
+            token, stopped = forced, False
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.certainties.append(certainty)
-        writer, stopped = self._writer, token in self._eos_ids
         if not stopped:
             writer.push(token)
             if self.matcher:
@@ -51,6 +51,11 @@ class LiveBranch(Branch):
         if ends:  # Last, since a strategy's thread may read a branch once it has ended.
             self.is_running = False
             self.finish_reason = "stop" if stopped or writer.stopped else "length"
+
+    def next_token(self, drawn: int) -> int:
+        """What follows, unless an end token is drawn in the midst of thinking."""
+        forced = self._writer.forced_token()
+        return drawn if forced is None else forced
 
     def allowed_after(self, drafted: Sequence[int]) -> NDArray[np.int32] | None:
         """The grammar's bitmask after these tokens. None with no grammar, or if it bars them."""

@@ -20,25 +20,24 @@ class Drafts:
         self._runner, self._queues, self._limits = runner, queues, limits
         self.cost = StepCost(limits.row_cost)
 
-    def add(self, batch: Batch) -> bool:
-        """Says whether any request drafts, and so needs this step's tokens for its next."""
-        if (
-            not self._runner.takes_drafts
-            or sum(len(s.rows) for s in batch.decodes) > self._limits.drafted_rows
-        ):
-            return False
-        drafting = [scheduled for scheduled in batch.decodes if _drafts(scheduled)]
+    def takers(self, batch: Batch) -> list[Scheduled]:
+        rows = sum(len(scheduled.rows) for scheduled in batch.decodes)
+        if not self._runner.takes_drafts or rows > self._limits.drafted_rows:
+            return []
+        return [scheduled for scheduled in batch.decodes if _drafts(scheduled)]
+
+    def add(self, batch: Batch, drafting: list[Scheduled]) -> None:
+        if not drafting:
+            return
         offers: dict[int, Iterator[DraftToken]] = {}
         for index, scheduled in enumerate(drafting):
-            if all(rows.tokens[0] >= 0 for rows in scheduled.rows):  # None is still in flight.
-                self._queues.attempt(scheduled.request, self._offer, scheduled, offers, index)
+            self._queues.attempt(scheduled.request, self._offer, scheduled, offers, index)
         batch.decodes = [each for each in batch.decodes if not each.request.is_retired]
         room = min(self._limits.rows - batch.size, MAX_OUTPUTS - batch.outputs)
         trees = self.cost.choose(list(offers.values()), batch.size, room)
         for index, tree in zip(offers, trees, strict=True):
             if tree and self._attach(drafting[index], tree):
                 batch.size, batch.outputs = batch.size + len(tree), batch.outputs + len(tree)
-        return bool(drafting)
 
     def _offer(
         self, scheduled: Scheduled, offers: dict[int, Iterator[DraftToken]], index: int

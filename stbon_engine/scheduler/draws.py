@@ -14,7 +14,7 @@ def sampling_metadata(batch: Batch, queues: Queues, vocab_size: int) -> Sampling
     edits: list[Edit] = []
     output, signals, last_layer = 0, False, False
     for scheduled in batch.requests:
-        request, sequences, group, drawing = scheduled
+        request, sequences, group, drawing, _ = scheduled
         options, seed, start = request.options, request.seed, len(request.prompt)
         temperature, top_p = options.temperature, options.top_p
         top_k = min(options.top_k or vocab_size, vocab_size) if temperature else 1

@@ -8,14 +8,14 @@ from weakref import WeakValueDictionary
 
 from stbon_engine.scheduler.request import Request
 
-# A caller's function need not be thread-safe. A bound method's lock is its object's.
-_locks: WeakValueDictionary[int, threading.Lock] = WeakValueDictionary()
 _this_thread = threading.local()
 
 
 class Judges:
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
+        # A caller's function need not be thread-safe. A bound method's lock is its object's.
+        self._locks: WeakValueDictionary[int, threading.Lock] = WeakValueDictionary()
         self._verdicts: SimpleQueue[tuple[Request, BaseException | None]] = SimpleQueue()
 
     @property
@@ -27,7 +27,9 @@ class Judges:
         assert request.race is not None
         race, function = request.race, request.race.strategy.user_function
         owner = id(getattr(function, "__self__", function))
-        turn = nullcontext() if function is None else _locks.setdefault(owner, threading.Lock())
+        turn = (
+            nullcontext() if function is None else self._locks.setdefault(owner, threading.Lock())
+        )
 
         def judge() -> None:
             _this_thread.judges, failure = self, None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stbon_engine.options import MAX_BEST_OF, LoadingOptions
+from stbon_engine.options import LoadingOptions
 from stbon_engine.rows import MAX_OUTPUTS
 
 
@@ -34,5 +34,5 @@ class StepLimits:
 
     @property
     def most_rows(self) -> int:
-        """A request's branches run together, even if they are more than `rows`."""
-        return max(self.rows, MAX_BEST_OF + self.least_prefill)
+        """A step can pass a small `rows`: a request's branches run together."""
+        return max(self.rows, MAX_OUTPUTS)

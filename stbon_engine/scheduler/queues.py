@@ -84,13 +84,12 @@ class Queues:
             victims = [r for r in younger if r.last_step != step]
             if not victims:
                 return False
-            if not victims[-1].was_preempted and victims[-1].unread < len(victims[-1].prompt):
+            if victims[-1].unread < len(victims[-1].prompt):
                 logger.warning(
                     "The cache is full, so a call gives up its share and will be computed again. "
                     "cache_bytes is %s.",
                     f"{self._cache.budget:,}",
                 )
-                victims[-1].was_preempted = True
             self.preempt(victims[-1])
         return True
 
@@ -98,6 +97,7 @@ class Queues:
         """Free its cache. It keeps its tokens, and is the next to be admitted."""
         self._release(request)
         request.unread, request.awaited_step = len(request.prompt), None
+        request.preemptions += 1
         if not request.branches[0].tokens:
             request.cached_tokens = 0
         self.waiting.appendleft(request)

@@ -44,6 +44,7 @@ class Request:
         context_window: int,
     ) -> None:
         self.stream, self.options, self.reply = stream, options, Reply(stream, prompt)
+        self.eos_ids = eos_ids
         self.prompt = np.array(prompt.token_ids, np.int64)
         self.seed = secrets.randbits(64) if options.seed is None else options.seed
         self.max_tokens = min(options.max_tokens, context_window - len(self.prompt))
@@ -70,10 +71,11 @@ class Request:
         """The step whose tokens the host must have before this request can go on."""
         self.is_being_judged = False
         self.is_retired = False
-        self.was_preempted = False
+        self.preemptions = 0
         self.failures = 0
         self.runs_alone = False
         self.reuses_prefixes = True
+        self.has_reused = False
 
     def end(self, rope_switch: int | None) -> int:
         """The first position at which a branch may not have a row for now."""

@@ -1,5 +1,6 @@
 """Continuous batching: choose the rows of each step, fairly, from all running requests."""
 
+import logging
 from collections.abc import Iterator
 from itertools import takewhile
 from operator import attrgetter
@@ -15,6 +16,8 @@ from stbon_engine.scheduler.forks import split_by_next_token
 from stbon_engine.scheduler.limits import StepLimits
 from stbon_engine.scheduler.queues import Queues
 from stbon_engine.scheduler.request import Request
+
+logger = logging.getLogger("stbon")
 
 _REPLAYED = 2 * BLOCK_SIZE
 """The most tokens of an answer that are computed again in one step."""
@@ -44,10 +47,13 @@ class Scheduler:
             if not is_in_flight:
                 self._fail_if_too_large()
             return batch
-        wants_drafts = self.drafts.add(batch)
+        drafting = self.drafts.takers(batch)
+        if not is_in_flight:
+            self.drafts.add(batch, drafting)
         for scheduled in batch.decodes:
             self._cache.append(scheduled.rows)
-        batch.overlaps = self._runner.overlaps and not wants_drafts and self._can_run_ahead(batch)
+        if self._runner.overlaps and not drafting:  # Drafts grow from tokens that the host has.
+            self._overlap(batch)
         return batch
 
     def _turns(self) -> Iterator[list[Request]]:
@@ -83,14 +89,16 @@ class Scheduler:
         """A row for each sequence that is running."""
         if len(request.sequences) < len(request.candidates):
             split_by_next_token(self._cache, request)
-        scheduled = _, sequences, group, drawing = Scheduled(request, [], [], [])
+        sequences, group, drawing = [], [], []
         start, hidden = len(request.prompt), request.needs_features
         end = request.end(self._runner.rope_switch)
         for sequence in request.sequences:
             branches, position = sequence.branches, sequence.computed
             if not branches or not branches[0].is_running or position >= end:
                 continue
-            tokens = branches[0].tokens[position - start :] or [~sequence.output]
+            tokens = branches[0].tokens[position - start :] or [
+                branches[0].next_token(~sequence.output)
+            ]
             if len(tokens) == 1:
                 group.append(Rows(sequence.cache, tokens, position, 1, hidden))
                 drawing.append(branches)
@@ -103,7 +111,7 @@ class Scheduler:
                 group.append(Rows(sequence.cache, tokens, position, hidden, hidden))
                 drawing.append([])
             sequences.append(sequence)
-        return scheduled
+        return Scheduled(request, sequences, group, drawing, request.preemptions)
 
     def _add_prefills(self, batch: Batch, requests: list[Request]) -> None:
         """Short prompts go first, but leave the oldest half of the room."""
@@ -113,7 +121,8 @@ class Scheduler:
         oldest, room = prompts[0], self._prefill_room(batch)
         owed = min(oldest.unread, room // 2)
         for request in sorted(prompts, key=attrgetter("unread")):
-            owed *= request is not oldest
+            if request is oldest:
+                owed = 0
             room -= self._add_prefill(batch, request, room - owed)
 
     def _prefill_room(self, batch: Batch) -> int:
@@ -136,7 +145,9 @@ class Scheduler:
             )
             if reuse.must_wait:
                 return 0
-            request.cached_tokens += is_first_time * (reuse.length - sequence.computed)
+            if is_first_time:
+                request.cached_tokens += reuse.length - sequence.computed
+            request.has_reused |= reuse.length > sequence.computed
             sequence.computed, sequence.ending = reuse.length, reuse.ending
             if reuse.best_stop and self._cache.prefix_budget:
                 room = min(room, reuse.best_stop - reuse.length)
@@ -153,7 +164,9 @@ class Scheduler:
         self._cache.publish(sequence.cache, prompt[:stop], rows.ending)
         sequence.computed, request.unread = stop, len(prompt) - stop
         drawing = sequence.branches if is_first_time and rows.outputs else []
-        batch.prefills.append(Scheduled(request, [sequence], [rows], [drawing]))
+        batch.prefills.append(
+            Scheduled(request, [sequence], [rows], [drawing], request.preemptions)
+        )
         batch.size, batch.outputs = batch.size + stop - start, batch.outputs + rows.outputs
         return stop - start
 
@@ -162,27 +175,37 @@ class Scheduler:
             request.last_step = batch.step
         return fits
 
-    def _can_run_ahead(self, batch: Batch) -> bool:
+    def _overlap(self, batch: Batch) -> None:
         """A grammar needs its last token on the host, and equal branches may have just parted."""
         held_back = [
             request
-            for request, _, _, drawing in batch.requests
+            for request, _, _, drawing, _ in batch.requests
             if (request.has_processors and any(drawing)) or max(map(len, drawing)) > 1
         ]
         for request in held_back:
             request.awaited_step = batch.step
-        return len(held_back) <= _MOST_HELD_BACK * len(batch.requests)
+        batch.overlaps = len(held_back) <= _MOST_HELD_BACK * len(batch.requests)
 
     def _fail_if_too_large(self) -> None:
         """Nothing could run, so the oldest request has had all the cache and it was not enough."""
         running = self._queues.running
-        if running and not any(request.is_being_judged for request in running):
-            used, budget = self._cache.used_bytes, self._cache.budget
-            problem = (
-                f"The request's cache cannot grow past {used:,} bytes. cache_bytes is {budget:,}. "
-                "Lower best_of or max_tokens, or raise cache_bytes or free some memory."
+        if not running or any(request.is_being_judged for request in running):
+            return
+        if running[0].reuses_prefixes and running[0].has_reused:
+            # A prefix that grew over many turns has a part-filled block for each.
+            logger.warning(
+                "The cache is full, so a call is computed again without shared prefixes."
             )
-            self._queues.fail(running[0], CapacityError(problem))
+            running[0].reuses_prefixes = False
+            self._cache.evict_prefixes(everything=True)
+            self._queues.preempt(running[0])
+            return
+        problem = (
+            f"The request's cache cannot grow past {self._cache.used_bytes:,} bytes. cache_bytes "
+            f"is {self._cache.budget:,}. Lower best_of or max_tokens, or raise cache_bytes or free "
+            "some memory."
+        )
+        self._queues.fail(running[0], CapacityError(problem))
 
 
 def _are_equal(tokens: tuple[int, ...]) -> bool:

@@ -28,10 +28,10 @@ class Updater:
         """Since it was scheduled, a request may have left, lost its cache or dropped branches."""
         draw = feature = 0
         for scheduled in batch.requests:
-            request, _, group, drawing = scheduled
+            request, _, group, drawing, preemptions = scheduled
             if request.awaited_step == batch.step:
                 request.awaited_step = None
-            if any(drawing):
+            if any(drawing) and preemptions == request.preemptions:
                 self._queues.attempt(request, self._take, scheduled, output, draw, feature)
             for rows, branches in zip(group, drawing, strict=True):
                 draw += rows.outputs * len(branches)
@@ -64,9 +64,9 @@ class Updater:
             self._queues.attempt(request, request.reply.send_shared, request.candidates)
 
     def _take(self, scheduled: Scheduled, output: SamplerOutput, draw: int, feature: int) -> None:
-        request, sequences, group, drawing = scheduled
+        request, sequences, group, drawing, _ = scheduled
         tokens, logprobs, certainties, features, last_layers = output
-        has_ended = False
+        has_ended = is_astray = False
         try:
             for sequence, rows, branches in zip(sequences, group, drawing, strict=True):
                 if rows.parents:
@@ -78,6 +78,8 @@ class Updater:
                     if branch.finish_reason is None and not branch.has_lost:
                         branch.push(tokens[draw], logprobs[draw], certainties[draw])
                         has_ended |= branch.finish_reason is not None
+                        if branch.tokens[-1] != tokens[draw] and tokens[draw] in request.eos_ids:
+                            is_astray |= sequence.computed > rows.position + len(rows.tokens)
                         if rows.hidden:
                             branch.features.append(features[feature])
                             if last_layers is not None:
@@ -88,6 +90,11 @@ class Updater:
             if self._retry_without_prefix(request):
                 return
             raise
+        if is_astray:
+            logger.warning(
+                "A call ran ahead on an end token that was overruled, so it is computed again."
+            )
+            self._queues.preempt(request)
         request.runs_alone = request.failures > 1
         if (has_ended or request.racing or request.stream.streamed) and not request.is_being_judged:
             self._advance_race(request, has_ended)
@@ -107,7 +114,7 @@ class Updater:
             while row is not None and not branch.ended:
                 end, at = row, draw + row * len(branches) + place
                 branch.push(output.tokens[at], output.logprobs[at], output.certainties[at])
-                row = children.get((row, output.tokens[at]))
+                row = children.get((row, branch.tokens[-1]))
             ends.append(end)
         forks = split(self._cache, request, sequence, ends)
         for fork, end in zip(forks, dict.fromkeys(ends), strict=True):
@@ -122,8 +129,7 @@ class Updater:
             return False
         logger.warning("A shared prefix may have given non-finite logits, so it is computed again.")
         request.reuses_prefixes, request.cached_tokens = False, 0
-        if request.sequences:
-            self._queues.preempt(request)
+        self._queues.preempt(request)
         return True
 
     def _advance_race(self, request: Request, has_ended: bool) -> None:

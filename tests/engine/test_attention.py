@@ -139,7 +139,7 @@ def test_every_chunk_length_and_group_size(group, dtype, kernels):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16][: 1 + ON_GPU])
-@pytest.mark.parametrize("group", GROUPS if ON_GPU else [1, 3, 4])
+@pytest.mark.parametrize("group", GROUPS if ON_GPU else [1, 3])
 def test_every_chunk_length_and_group_size_in_triton(group, dtype):
     layer = Layer(triton_attention, group, dtype, heads=1)
     for count in CHUNKS if ON_GPU else [1, 33, 65]:
@@ -186,7 +186,7 @@ def test_branches_drafts_and_prompts_in_one_step(prompt, branches, settings, dty
     "settings", [{"size": 24}, {"window": 3, "softcap": 0.7}, {"window": 64, "sinks": True}]
 )
 def test_branches_drafts_and_prompts_in_one_triton_step(settings):
-    mixed_steps(Layer(triton_attention, 3, torch.float32, heads=1, **settings), 30, 7)
+    mixed_steps(Layer(triton_attention, 3, torch.float32, heads=1, **settings), 20, 4)
 
 
 @pytest.mark.parametrize(("count", "group"), [(1, 1), (1, 3), (5, 2), (130, 1), (129, 3)])

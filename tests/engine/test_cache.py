@@ -175,7 +175,7 @@ def test_a_full_cache_preempts_and_the_answers_are_the_same(make_engine, warned,
         while stepper.queues.busy:
             stepper.step()
             assert stepper.cache.used_bytes <= budget
-    assert 1 <= warned("cache is full") <= 3
+    assert 1 <= warned("cache is full") <= 9
     for seed, stream in enumerate(streams):
         chunks = list(stream)
         result, alone = chunks[-1].result, roomy.generate(text(seed, 9), seed=seed, **options)
@@ -231,3 +231,19 @@ def test_a_large_limit_evicts_nothing_until_it_is_used(make_engine):
     engine.generate(text(0, 300), max_tokens=1)
     engine.generate("Hi", strategy="vote", max_tokens=1000, stop=list("aeiou"), seed=0)
     assert engine.generate(text(0, 300), max_tokens=1).usage.cached_tokens > 300
+
+
+def test_a_conversation_that_fits_is_not_refused_for_its_part_filled_blocks(make_engine, warned):
+    engine = make_engine(cache_bytes=make_engine().runner.cache.bytes_for(400))
+    for length in range(20, 380, 3):
+        assert len(engine.generate(text(0, length), max_tokens=2, **PLAIN).token_ids) == 2
+    assert warned("without shared prefixes") >= 1
+
+
+def test_a_long_prompt_fits_a_budget_of_a_few_windows(make_engine):
+    model = tiny_model("mistral", sliding_window=64)
+    result = make_engine(model, cache_bytes=3 * 64 * 768).generate(
+        text(0, 1024), max_tokens=4, **PLAIN
+    )
+    roomy = make_engine(model).generate(text(0, 1024), max_tokens=4, **PLAIN)
+    oracle.assert_same_samples(model, result, roomy, seed=0)

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from stbon_engine import Engine, ModelLoadError
 from stbon_engine.model import fusion, int8, linears
+from stbon_engine.runners import fast
 from tests import oracle
 from tests.engine.trees import VOCABULARY, build, check_random_trees
 from tests.models import FAST_FAMILIES, PORTABLE_FAMILIES, tiny_model, tokenizer
@@ -96,6 +97,21 @@ def test_the_text_half_of_a_multimodal_model_takes_the_fast_runner():
     )
     model = AutoModelForCausalLM.from_config(config).eval()
     check_random_trees(model, build(model, runner="fast"))
+
+
+@pytest.mark.parametrize("part", ["shared", "skipped"])
+def test_the_check_at_load_reads_the_shared_prompt_and_a_draft(monkeypatch, part):
+    def spoiled(*given, real=fast.attention_metadata):
+        metadata = real(*given)
+        if part == "shared":
+            metadata.shared.stop = metadata.shared.start
+        else:
+            metadata.skipped[:] = 0
+        return metadata
+
+    monkeypatch.setattr(fast, "attention_metadata", spoiled)
+    with pytest.raises(ModelLoadError, match="a row is off by"):
+        build(tiny_model(vocab_size=VOCABULARY), runner="fast")
 
 
 def test_a_wrong_fusion_is_caught_at_load(monkeypatch, warned):

@@ -104,6 +104,7 @@ def test_running_out_of_memory_fails_only_the_large_request(make_engine, monkeyp
         large.result()
     assert engine.generate("Hi", **SHORT).text == expected.text
     assert warned("for lack of memory.*allocate memory") >= 1
+    warned("cache is full")
 
 
 def test_a_step_that_runs_out_of_memory_is_tried_once_more(make_engine, warned):

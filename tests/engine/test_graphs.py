@@ -41,14 +41,19 @@ def capture():
 
 
 @torch.inference_mode()
-def graphed(model, capture, *, rows=96, compiled=False):
+def graphed(model, capture, *, rows=96 if ON_GPU else 16, compiled=False):
     decoder = build(model, device=DEVICE, runner="fast", cuda_graphs=False).decoder
     return GraphedRunner(decoder, model.config.vocab_size, capture, rows, compiled=compiled)
 
 
 def two_layers(family, **changes):
-    if not ON_GPU and "layer_types" not in FAST_FAMILIES[family][1]:
-        changes["num_hidden_layers"] = 2
+    if not ON_GPU:  # The interpreter takes its time over each layer, row and head.
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+        changes |= {"num_hidden_layers": 2} | (heads if family != "gpt2" else {})
+        if kinds := FAST_FAMILIES[family][1].get("layer_types"):
+            changes |= {"layer_types": kinds[:2]}
+        if family == "qwen3.5":
+            changes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
     return tiny_model(family, **{"vocab_size": VOCABULARY} | changes)
 
 
@@ -68,8 +73,12 @@ def gpu_paths(monkeypatch):
 @pytest.mark.parametrize("family", FAST_FAMILIES if ON_GPU else ["gemma2", "qwen3.5"])
 def test_the_padded_step_matches_transformers(family, warned):
     model = two_layers(family)
-    runner = build(model, device=DEVICE, compile=False) if ON_GPU else graphed(model, uncaptured)
-    check_random_trees(model, runner, steps=4, prompt_lengths=(9, 70))
+    runner = (
+        build(model, device=DEVICE, compile=False)
+        if ON_GPU
+        else graphed(model, uncaptured, rows=32)
+    )
+    check_random_trees(model, runner, steps=3, prompt_lengths=(9, 70 if ON_GPU else 20))
     assert isinstance(runner, GraphedRunner)
     has_experts = any("experts" in name for name, _ in model.named_parameters())
     assert warned("routed on the host") == has_experts

@@ -191,3 +191,17 @@ def test_a_request_that_breaks_a_step_fails_alone(make_engine, warned, stage, ov
         bad.result()
     oracle.assert_same_samples(tiny_model(), good.result(), expected, seed=0)
     assert warned("A step failed.*an illegal access") >= 1
+
+
+def test_a_scorer_may_call_another_engine_with_a_method_of_its_own(make_engine):
+    class Judge:
+        def score(self, prompt, answer):
+            return len(
+                other.generate("Hi", strategy="vote", extract_answer=self.read, **SHORT).text
+            )
+
+        def read(self, answer):
+            return answer
+
+    other = make_engine()
+    assert make_engine().generate("Hi", strategy="reward", reward=Judge().score, **SHORT).text

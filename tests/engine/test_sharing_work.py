@@ -68,8 +68,6 @@ def test_any_mix_of_submit_cancel_and_evict_equals_solo_runs(
                 cache.prefixes.evict()
             elif action < 0.5 and stepper.queues.running:
                 stepper.queues.preempt(rng.choice(stepper.queues.running))
-                while stepper.loop._in_flight:  # As the step in which it is preempted does.
-                    stepper.loop._update(stepper.loop._in_flight.pop())
             stepper.step()
             assert cache.used_bytes + cache.prefixes.idle_bytes <= budget
         stepper.finish()

@@ -31,3 +31,19 @@ def test_a_constrained_answer_follows_the_budget(thinker):
     result = thinker.generate("Hi", response_schema=schema, thinking_budget=5, best_of=2, seed=0)
     assert json.loads(result.text) in ("yes", "no")
     assert result.token_ids.index(thinker.encode("</think>")[0]) in range(5, 10)
+
+
+@pytest.mark.parametrize("ends_early", [False, True])
+def test_a_closing_that_is_forced_is_the_same_when_steps_overlap(ends_early, warned):
+    tokenizer = family("thinker").tokenizer
+    model = tiny_model(vocab_size=len(tokenizer))
+    options = {"temperature": 0, "max_tokens": 24, "thinking_budget": 9, "draft": False}
+    if ends_early:
+        with Engine(model=model, tokenizer=tokenizer) as engine:
+            model.generation_config.eos_token_id = engine.generate("Hi", **options).token_ids[4]
+    with Engine(model=model, tokenizer=tokenizer) as engine:
+        expected = engine.generate("Hi", **options)
+        engine.runner.overlaps = True
+        assert engine.generate("Hi", **options).token_ids == expected.token_ids
+    assert expected.reasoning and expected.text
+    assert warned("overruled") == ends_early
