@@ -66,7 +66,7 @@ class Bench:
         tokens = self.engine.encode(random_prompt(65, 1))
         with torch.inference_mode():
             expected = self.model(torch.tensor([tokens], device=self.device)).logits[0]
-            problem = disagreement(all_logits(self.engine, tokens), expected)
+            problem = disagreement(all_logits(self.engine, tokens), expected, expected.dtype)
         if problem:
             raise SystemExit(f"The engine's logits differ from transformers': {problem}.")
         yield "Logits", "they agree with transformers'"

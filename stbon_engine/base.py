@@ -94,6 +94,7 @@ class BaseEngine(ABC):
         if isinstance(prompts, str):
             raise TypeError("batch takes a list of prompts, not one string.")
         parsed = parse_options(RequestOptions, options)
+        self._before_call()
         started: list[OutputStream] = []
         results: list[Result | Exception] = []
         with ExitStack() as cleanup:
@@ -122,10 +123,15 @@ class BaseEngine(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _before_call(self) -> None:  # noqa: B027
+        """Runs once for a call, however many prompts it has."""
+
     def _submit(
         self, output: OutputStream, prompt: Prompt, options: Mapping[str, Any]
     ) -> OutputStream:
-        self.start(output, prompt, parse_options(RequestOptions, options))
+        parsed = parse_options(RequestOptions, options)
+        self._before_call()
+        self.start(output, prompt, parsed)
         return output
 
     async def _asubmit(

@@ -36,10 +36,16 @@ def choose_dtype(name: str, stored: object, device: torch.device) -> torch.dtype
     if stored is not torch.bfloat16 and stored is not torch.float16:
         return torch.float32
     if device.type == "cpu":
-        return torch.bfloat16 if private.cpu_has_bfloat16() else torch.float32
+        return torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
     if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.float16
     return stored
+
+
+def _cpu_has_bfloat16() -> bool:
+    features = torch.cpu.get_capabilities()
+    is_native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return is_native and private.onednn_takes_bfloat16()
 
 
 def free_bytes(device: torch.device) -> int:

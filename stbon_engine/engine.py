@@ -16,7 +16,10 @@ from stbon_engine.devices import free_bytes
 from stbon_engine.errors import OptionError
 from stbon_engine.loop import StepLoop
 from stbon_engine.model import loading
+from stbon_engine.model.checkpoint import Checkpoint
+from stbon_engine.model.generation import GenerationDefaults
 from stbon_engine.model.packing import weight_bytes
+from stbon_engine.model.watch import ModelWatch
 from stbon_engine.options import LoadingOptions, RequestOptions, parse_options
 from stbon_engine.prompting import PreparedPrompt, Prompter
 from stbon_engine.results import Chunk
@@ -33,8 +36,8 @@ from stbon_engine.worker import Worker
 class Engine(BaseEngine):
     """Loads `model_id`, a hub id or a folder, with the options of `LoadingOptions`.
 
-    A `model` object is used as it is, shares its weights and is not changed. With `take_weights`
-    the engine may repack them for speed instead, and the object is of no more use.
+    A `model` object is used as it is at each call, shares its weights and is not changed. With
+    `take_weights` the engine may repack them for speed instead, and the object is of no more use.
     """
 
     def __init__(
@@ -50,9 +53,22 @@ class Engine(BaseEngine):
             raise OptionError("Give either a model_id, or a model and its tokenizer.")
         self.model_id = None if model_id is None else fspath(model_id)
         self.loading = parse_options(LoadingOptions, options)
-        with loading.load_errors(self.model_id or type(model).__name__):
+        self._name = self.model_id or type(model).__name__
+        self._lent = None if take_weights else model
+        with loading.load_errors(self._name):
+            self._watch = None if self._lent is None else ModelWatch(self._lent)
             self._worker = Worker(partial(self._load, model, tokenizer, take_weights))
         weakref.finalize(self, self._worker.close)
+
+    def _before_call(self) -> None:
+        if self._watch:
+            self._worker.usable_loop()
+            self._watch.if_changed(self._reload)
+
+    def _reload(self) -> None:
+        """The runner, its graphs and the prefix cache are all of the model as it was."""
+        with loading.load_errors(self._name):
+            self._worker.reload(partial(self._load, self._lent, self.tokenizer, False))
 
     def _load(
         self,
@@ -63,15 +79,17 @@ class Engine(BaseEngine):
         options, read = self.loading, None
         if model is None:
             assert self.model_id is not None
-            read = partial(loading.load_model, self.model_id, options)
+            checkpoint = Checkpoint.find(self.model_id, options)
+            read = partial(loading.load_model, checkpoint)
             model = read()
             if tokenizer is None:
-                tokenizer = loading.load_tokenizer(self.model_id, options)
+                tokenizer = checkpoint.tokenizer()
         else:
-            loading.check_handed_in(model, options)
+            model = loading.handed_in(model, options)
         assert tokenizer is not None
         self.tokenizer = tokenizer
         self._eos_ids = loading.eos_ids(model, tokenizer)
+        self._defaults = GenerationDefaults.of(model.generation_config)
         self._context_window = loading.context_window(model.config)
         if model.device.type == "cuda":
             torch.cuda.set_device(model.device)
@@ -116,7 +134,7 @@ class Engine(BaseEngine):
 
     def question(self, prompt: Prompt, options: RequestOptions) -> Question:
         """What a strategy is told about this request."""
-        return _question(prompt, self._prompter.prepare(prompt, options))
+        return _question(prompt, self._prompter.prepare(prompt, self._defaults.apply(options)))
 
     def start(
         self,
@@ -137,6 +155,7 @@ class Engine(BaseEngine):
         strategy: Strategy | None = None,
     ) -> Request:
         """Templates, tokenizing, grammars and a reward model's load take the caller's thread."""
+        options = self._defaults.apply(options)
         prepared = self._prompter.prepare(prompt, options)
         if options.best_of == 1 or options.temperature == 0:
             strategy = None

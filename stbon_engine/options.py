@@ -1,6 +1,7 @@
 """The options of a model and of a request, each defined once for every interface."""
 
 from collections.abc import Callable, Mapping
+from os import PathLike, fspath
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -21,6 +22,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MAX_BEST_OF = 256
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "repetition_penalty")
+"""Where a call leaves one of these alone, or gives None, the checkpoint's own value holds."""
 
 
 def _as_list(stop: Any) -> Any:
@@ -35,6 +38,10 @@ def _as_name(value: Any) -> Any:
     return str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
 
 
+def _as_path(value: Any) -> Any:
+    return fspath(value) if isinstance(value, PathLike) else value
+
+
 def _sendable(token: SecretStr) -> SecretStr:
     """The HTTP client quotes a header that it cannot send, such as one with a newline."""
     text = token.get_secret_value().strip()
@@ -44,6 +51,10 @@ def _sendable(token: SecretStr) -> SecretStr:
 
 
 _Named = BeforeValidator(_as_name)
+Temperature = Annotated[float, Field(ge=0)]
+TopK = Annotated[int, Field(ge=0)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+Penalty = Annotated[float, Field(gt=0)]
 StopString = Annotated[str, StringConstraints(min_length=1, max_length=MAX_STOP_LENGTH)]
 StopStrings = Annotated[
     list[StopString], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(_as_list)
@@ -69,7 +80,11 @@ class LoadingOptions(BaseModel):
     """The part of the budget that finished requests may keep for later ones. 0 keeps nothing."""
     max_batch_tokens: int | None = Field(default=None, ge=16, le=8192)
     """The rows of one step. By default, 2,048 on CUDA and 512 elsewhere."""
+    gguf_file: str | None = None
+    """The file to load, of those in a repository or folder of GGUF files."""
     revision: str | None = None
+    cache_dir: Annotated[str | None, BeforeValidator(_as_path)] = None
+    local_files_only: bool = False
     token: Annotated[SecretStr, AfterValidator(_sendable)] | None = Field(
         default=None, exclude=True, repr=False
     )
@@ -94,11 +109,11 @@ class DecodingOptions(BaseModel):
     """What "vote" and "consensus" count. A function returns a text's answer, or None."""
     reward: Annotated[str, Field(min_length=1)] | Callable[[Any, str], float] | None = None
     """For "reward": a reward model's hub id or folder, or a function of a prompt and an answer."""
-    temperature: float = Field(default=0.7, ge=0)
-    top_k: int = Field(default=20, ge=0)
+    temperature: Temperature = 0.7
+    top_k: TopK = 20
     """0 samples from the whole vocabulary."""
-    top_p: float = Field(default=0.95, gt=0, le=1)
-    repetition_penalty: float = Field(default=1.0, gt=0)
+    top_p: TopP = 0.95
+    repetition_penalty: Penalty = 1.0
     max_tokens: int = Field(
         default=1024, ge=1, validation_alias=AliasChoices("max_tokens", "max_new_tokens")
     )
@@ -135,6 +150,8 @@ def parse_options(kind: type[Options], *layers: Mapping[str, Any]) -> Options:
             merged.pop("max_new_tokens", None)
             merged.pop("max_tokens", None)
         merged.update(layer)
+    if issubclass(kind, DecodingOptions):
+        merged = {k: v for k, v in merged.items() if v is not None or k not in SAMPLING_OPTIONS}
     try:
         return kind.model_validate(merged)
     except ValidationError as error:

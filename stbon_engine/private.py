@@ -13,12 +13,15 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def cpu_has_bfloat16() -> bool:
+def onednn_takes_bfloat16() -> bool:
+    """It also does so where it has to emulate it."""
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
@@ -94,6 +97,42 @@ def takes_registered_attention(model: PreTrainedModel) -> bool:
 def set_attention(config: PreTrainedConfig, name: str) -> None:
     """The model's public setter would also change a vision tower, and skips some models."""
     config._attn_implementation = name
+
+
+def optional_file(model_id: str, name: str, **hub: Any) -> str | None:
+    """A model that is gated or out of reach has none, and the load that follows says why."""
+    return cached_file(
+        model_id,
+        name,
+        _raise_exceptions_for_gated_repo=False,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **hub,
+    )
+
+
+def activate_experts(experts: Any, projected: Tensor) -> Tensor:
+    return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
+
+
+def plain_tensors(tensor: Any) -> list[Tensor]:
+    """The tensors that hold its data. A quantized one may only wrap them."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor.data]
+    names, _ = tensor.__tensor_flatten__()
+    return [part for name in names for part in plain_tensors(getattr(tensor, name))]
+
+
+def drop_pre_hook(module: nn.Module, handle: RemovableHandle) -> None:
+    """From a copy of the module that the handle belongs to."""
+    del module._forward_pre_hooks[handle.id]
+
+
+def with_own_tensors(module: Module) -> Module:
+    """A shallow copy whose parameters and buffers can be replaced."""
+    new = with_children(module)
+    vars(new).update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
+    return new
 
 
 def with_children(module: Module, **children: nn.Module) -> Module:

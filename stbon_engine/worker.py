@@ -24,6 +24,8 @@ class Worker:
         self._loop: StepLoop | None = None
         self._process = os.getpid()
         self._submitting, self._stepping = threading.RLock(), threading.Lock()
+        self._reloads: list[tuple[Callable[[], StepLoop], Future[None]]] = []
+        self._reloading = threading.Lock()
         ready: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._live, args=([make_loop], ready), name="stbon", daemon=True
@@ -54,10 +56,21 @@ class Worker:
 
     def submit(self, request: Request) -> None:
         release_team()
-        with self._submitting:
+        with self._reloading, self._submitting:
             loop = self.usable_loop()
             loop.queues.submit(request)
             loop.wake.set()
+
+    def reload(self, make_loop: Callable[[], StepLoop]) -> None:
+        """Replace the loop once its requests have ended. New ones wait. A failure keeps it."""
+        done: Future[None] = Future()
+        with self._reloading:
+            with self._submitting:
+                loop = self.usable_loop()
+                self._reloads.append((make_loop, done))
+            loop.wake.set()
+            del loop
+            done.result()
 
     @contextmanager
     def paused(self) -> Iterator[StepLoop]:
@@ -87,12 +100,30 @@ class Worker:
             return
         ready.set_result(None)
         while not self.closed:
-            if not self._step(loop):
+            if self._reloads and not loop.queues.busy:
+                loop = self._replace(loop, *self._reloads.pop(0))
+            elif not self._step(loop):
                 release_team()
-                loop.wake.wait(_POLL_SECONDS if loop.queues.busy else None)
+                loop.wake.wait(_POLL_SECONDS if loop.queues.busy or self._reloads else None)
                 loop.wake.clear()
         loop.abandon(partial(EngineClosedError, "The engine was closed during the request."))
         self._loop = None
+        while self._reloads:
+            self._reloads.pop()[1].set_exception(EngineClosedError("The engine is closed."))
+
+    def _replace(
+        self, loop: StepLoop, make_loop: Callable[[], StepLoop], done: Future[None]
+    ) -> StepLoop:
+        try:
+            with self._stepping:
+                loop.runner.cache.evict_prefixes(everything=True)
+                loop.runner.cache.trim()
+                self._loop = loop = make_loop()
+        except BaseException as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+        return loop
 
     def _step(self, loop: StepLoop) -> bool:
         with self._stepping:

@@ -10,13 +10,18 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
-from stbon_engine import Engine, loading, shared_engine
+from stbon_engine import Engine, shared_engine
 from stbon_engine.base import BaseEngine
 from stbon_engine.errors import OptionError
+from stbon_engine.model import loading
 from stbon_engine.options import (
     DecodingOptions,
     LoadingOptions,
+    Penalty,
     RequestOptions,
+    Temperature,
+    TopK,
+    TopP,
     option_error,
     parse_options,
 )
@@ -46,6 +51,12 @@ class Adapter(DecodingOptions, LoadingOptions):
     trace_detail: Literal["auto", "full", "summary"] = "auto"
     """A summary has no features or branches. "auto" gives it to calls with tools, since agents
     store every turn."""
+
+    # None leaves one to the checkpoint, and still does after a trip through JSON.
+    temperature: Temperature | None = None  # type: ignore[assignment]
+    top_k: TopK | None = None  # type: ignore[assignment]
+    top_p: TopP | None = None  # type: ignore[assignment]
+    repetition_penalty: Penalty | None = None  # type: ignore[assignment]
 
     _held_engines: dict[str, BaseEngine] = PrivateAttr(default_factory=dict)
 
@@ -100,7 +111,7 @@ class Adapter(DecodingOptions, LoadingOptions):
             return self.engine.context_window
         if self.model_id is None:
             return loading.context_window(self.model.config)
-        return _stated_window(self.model_id, self.revision, self.token, self.trust_remote_code)
+        return _stated_window(self.model_id, self._loading.model_dump_json(), self.token)
 
     def encode(self, text: str) -> list[int]:
         """The model's own tokens for plain text."""
@@ -167,7 +178,7 @@ class Adapter(DecodingOptions, LoadingOptions):
 
 
 @cache
-def _stated_window(model_id: str, revision: str | None, token: Any, remote_code: bool) -> int:
-    options = LoadingOptions(revision=revision, token=token, trust_remote_code=remote_code)
+def _stated_window(model_id: str, loading_json: str, token: Any) -> int:
+    options = LoadingOptions.model_validate_json(loading_json).model_copy(update={"token": token})
     with loading.load_errors(model_id):
         return loading.context_window(loading.load_config(model_id, options))

@@ -24,10 +24,11 @@ def measure_costs(
     runs: ModelRuns, items: Sequence[Item], rules: Mapping[str, RequestOptions], baseline: str
 ) -> dict[str, Cost]:
     measured = []
+    loading = runs.loading.model_dump(exclude={"gguf_file", "cache_dir", "local_files_only"})
     for item in runs.bar("Timing", items):
         # A question's calls are timed side by side, and so are saved and reused together.
         calls = [[runs.key(item, Job(options)), options.draft] for options in rules.values()]
-        key = ["costs", version("stbon"), platform.node(), runs.loading.model_dump(), calls]
+        key = ["costs", version("stbon"), platform.node(), loading, calls]
         if (saved := runs.store.get(key)) is None:
             runs.store.put(key, saved := _measure(runs, item, list(rules.values())))
         measured.append(dict(zip(rules, saved, strict=True)))

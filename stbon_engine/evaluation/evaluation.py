@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from stbon_engine.evaluation.checkpoints import describe_checkpoint
 from stbon_engine.evaluation.costs import measure_costs
 from stbon_engine.evaluation.errors import EvaluationError
 from stbon_engine.evaluation.graders import GRADERS, Grader, choose_grader, references_of
@@ -17,7 +18,7 @@ from stbon_engine.evaluation.rules import Rules, Strategies
 from stbon_engine.evaluation.runs import Job, ModelRuns, Spread
 from stbon_engine.evaluation.store import Store
 from stbon_engine.evaluation.tasks import Item, Task, read_task
-from stbon_engine.options import LoadingOptions, parse_options
+from stbon_engine.options import DecodingOptions, LoadingOptions, parse_options
 
 
 def load_task(
@@ -56,7 +57,12 @@ def evaluate(
     Everything that the model writes is saved under `out`, and a later call starts from there.
     `spread` runs the model elsewhere, as `stbon_integrations.ray.on_replicas` does.
     """
-    rules, load = Rules(strategies, options), parse_options(LoadingOptions, loading or {})
+    load = parse_options(LoadingOptions, loading or {})
+    given = parse_options(DecodingOptions, options)
+    # Each is spelled out, so that a recording is filed under the values that made it.
+    defaults = describe_checkpoint(str(model_id), load).sampling
+    defaults = {k: v for k, v in defaults.items() if k not in given.model_fields_set}
+    rules = Rules(strategies, options | defaults)
     if timed < 0 or (limit is not None and limit < 1):
         raise EvaluationError(f"limit must be at least 1 and timed at least 0: {limit=}, {timed=}.")
     if judge and grader:
@@ -85,8 +91,9 @@ def evaluate(
                 for own, reference in zip(runs.bar("Grading", texts), references, strict=True)
             ]
         else:
-            # The model's revision and remote code are not the judge's.
-            own_load = load.model_copy(update={"revision": None, "trust_remote_code": False})
+            # The model's revision, file and remote code are not the judge's.
+            cleared = {"revision": None, "gguf_file": None, "trust_remote_code": False}
+            own_load = load.model_copy(update=cleared)
             judging = stack.enter_context(
                 closing(ModelRuns(str(judge), own_load, store, progress, spread))
             )

@@ -11,6 +11,7 @@ from stbon_engine.options import RequestOptions
 _FEWEST_TO_TELL_BIAS = 10
 _VERDICT = RequestOptions(
     temperature=0,
+    repetition_penalty=1,
     max_tokens=32,
     response_schema={"type": "string", "enum": ["A", "B"]},
     template_options={"enable_thinking": False},

@@ -4,18 +4,18 @@ import uuid
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
 from stbon_engine.errors import PromptError
+from stbon_engine.evaluation.checkpoints import describe_checkpoint
 from stbon_engine.evaluation.errors import EvaluationError
 from stbon_engine.evaluation.recording import Recorder, Sample
 from stbon_engine.evaluation.store import Store, digest
 from stbon_engine.evaluation.tasks import Item
-from stbon_engine.options import LoadingOptions, RequestOptions
+from stbon_engine.options import SAMPLING_OPTIONS, LoadingOptions, RequestOptions
 from stbon_engine.results import Chunk
 from stbon_engine.stream import OutputStream
 
@@ -24,8 +24,7 @@ if TYPE_CHECKING:
 
 _ROWS_IN_FLIGHT = 96
 _MOST_QUESTIONS_IN_FLIGHT = 16
-_MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja")
-_SAMPLING_OPTIONS = {"temperature", "top_k", "top_p", "repetition_penalty", "max_tokens"}
+_SAMPLING_OPTIONS = {*SAMPLING_OPTIONS, "max_tokens"}
 _PICKING_OPTIONS = {
     *("strategy", "best_of", "window", "max_split_step", "early_score"),
     *("extract_answer", "reward", "draft"),
@@ -83,7 +82,7 @@ class ModelRuns:
         self._model, self.loading, self.store, self._progress = model, loading, store, progress
         self._spread = spread
         self._engine: Engine | None = None
-        self._identity = [*_fingerprint(model), loading.revision, loading.dtype, loading.quantize]
+        self._identity = describe_checkpoint(model, loading).identity
         self._session = uuid.uuid4().hex
 
     def samples(self, item: Item, options: RequestOptions) -> list[Sample]:
@@ -184,11 +183,3 @@ def _run(
 def seeded(options: RequestOptions, item: Item) -> RequestOptions:
     """Each question has draws of its own, whatever its place in the file."""
     return options.model_copy(update={"seed": int(digest([options.seed, item.prompt])[:12], 16)})
-
-
-def _fingerprint(model: str) -> list[Any]:
-    """A folder's weights can be overwritten, as in training, and must then be sampled anew."""
-    if not (folder := Path(model)).is_dir():
-        return [model]
-    files = [file for file in sorted(folder.iterdir()) if file.suffix in _MODEL_SUFFIXES]
-    return [str(folder.resolve()), *([f.name, f.stat().st_mtime_ns] for f in files)]

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from stbon_engine import private
 from stbon_engine.attention.spec import Attention, AttentionSpec
+from stbon_engine.model.generation import Suppressor
 
 _MOST_STACKED_ROWS = 32
 
@@ -21,6 +22,7 @@ class Decoder:
         self.dtype, self.device = model.dtype, model.device
         self.width: int = model.config.get_text_config(decoder=True).hidden_size
         self.levels = len(layers) + 1
+        self._suppress = Suppressor(model, self.device)
         self._body = model.base_model
         # The model's own forward scales and caps the logits, so it runs with its layers cut out.
         self._head = private.with_children(model, **{model.base_model_prefix: _GivenStates()})
@@ -59,7 +61,7 @@ class Decoder:
             out.copy_(torch.stack(levels).index_select(1, picks))
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._head.forward(inputs_embeds=states[None]).logits[0]
+        return self._suppress(self._head.forward(inputs_embeds=states[None]).logits[0])
 
 
 class _GivenStates(nn.Module):

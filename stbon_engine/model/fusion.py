@@ -1,18 +1,17 @@
 """Blocks that do the work of transformers' commonest ones in fewer operations.
 
-A small step is bound by the number of operations, on a CPU and a GPU alike. Only the families
-named here are fused; the tests compare each with transformers, as does every load.
+A small step is bound by the number of operations, on a CPU and a GPU alike. A block of any family
+is fused if it has the parts, and gives the same output on random input.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stbon_engine.attention.spec import Attention, AttentionSpec
-
-_LLAMA_LIKE = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Phi3")
-_GEMMA_LIKE = ("Gemma", "Gemma2", "Gemma3")
+from stbon_engine.model.equivalence import is_equivalent
 
 
 def fuse_blocks(layers: nn.ModuleList) -> None:
@@ -22,19 +21,8 @@ def fuse_blocks(layers: nn.ModuleList) -> None:
 
 
 def _fused(block: nn.Module) -> nn.Module:
-    def is_a(kind: str, families: tuple[str, ...]) -> bool:
-        cls = type(block)
-        return cls.__module__.startswith("transformers.models.") and any(
-            cls.__name__ == family + kind for family in families
-        )
-
-    if is_a("RMSNorm", _LLAMA_LIKE):
-        return RMSNorm(block)
-    if is_a("MLP", _LLAMA_LIKE + _GEMMA_LIKE) and hasattr(block, "gate_proj"):
-        return GatedMLP(block)
-    if is_a("Attention", _LLAMA_LIKE + _GEMMA_LIKE):
-        return RotaryAttention(block)
-    return block
+    candidates = RMSNorm, GatedMLP, RotaryAttention, partial(RotaryAttention, rotates=False)
+    return next((fuse(block) for fuse in candidates if is_equivalent(fuse, block)), block)
 
 
 class MergedLinear(nn.ModuleList):
@@ -75,9 +63,10 @@ class GatedMLP(Block):
 class RotaryAttention(Block):
     """One projection for queries, keys and values, and one rotation for the first two."""
 
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: Any, rotates: bool = True) -> None:
         super().__init__()
         self.spec: AttentionSpec = block.stbon_spec
+        self.rotates = rotates
         self.qkv = getattr(block, "qkv_proj", None) or MergedLinear(
             [block.q_proj, block.k_proj, block.v_proj]
         )
@@ -89,22 +78,24 @@ class RotaryAttention(Block):
     def forward(
         self,
         hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
+        position_embeddings: tuple[Tensor, Tensor] | None,
         stbon_attention: Attention,
         **_: Any,
     ) -> tuple[Tensor, None]:
-        spec, (cos, sin) = self.spec, position_embeddings
+        spec = self.spec
         keys, values = spec.heads, spec.heads + spec.kv_heads
         qkv = self.qkv(hidden_states).view(-1, values + spec.kv_heads, spec.head_size)
         if self.has_norms:
             qkv[:, :keys] = self.query_norm(qkv[:, :keys])
             qkv[:, keys:values] = self.key_norm(qkv[:, keys:values])
 
-        rotary = cos.shape[-1]
-        turned = qkv[:, :values, :rotary]
-        low, high = turned.chunk(2, dim=-1)
-        quarter_turn = torch.cat((-high, low), dim=-1)
-        turned.mul_(cos.view(-1, 1, rotary)).addcmul_(quarter_turn, sin.view(-1, 1, rotary))
+        if self.rotates and position_embeddings is not None:
+            cos, sin = position_embeddings
+            rotary = cos.shape[-1]
+            turned = qkv[:, :values, :rotary]
+            low, high = turned.chunk(2, dim=-1)
+            quarter_turn = torch.cat((-high, low), dim=-1)
+            turned.mul_(cos.view(-1, 1, rotary)).addcmul_(quarter_turn, sin.view(-1, 1, rotary))
 
         query, key_value = qkv.tensor_split((keys,), dim=1)
         return self.output(stbon_attention(spec, query, key_value)), None

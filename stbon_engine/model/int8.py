@@ -19,6 +19,7 @@ class Int8Linear(Block):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
+        self.weight = weight.new_empty(0)  # Models read their precision from it.
         weight = weight.float()
         scale = _step_size(weight)
         rounded = (weight / scale).round_().to(torch.int8).contiguous()

@@ -1,14 +1,17 @@
-"""Read a model and its tokenizer from the hub or a folder."""
+"""Load a model's weights, and refuse a model that cannot write text."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from transformers import (
-    AutoConfig,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
     AutoModelForCausalLM,
-    AutoTokenizer,
+    AutoModelForMultimodalLM,
+    GgufConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -16,6 +19,10 @@ from transformers import (
 
 from stbon_engine.devices import choose_device, choose_dtype
 from stbon_engine.errors import ModelLoadError, OptionError, STBoNError
+from stbon_engine.model.checkpoint import Checkpoint
+from stbon_engine.model.compressed import keep_compressed
+from stbon_engine.model.lora import adapter_folder, unwrapped, with_adapter
+from stbon_engine.model.multimodal import drop_towers
 from stbon_engine.options import LoadingOptions
 
 _UNBOUNDED_CONTEXT = 2**17
@@ -34,46 +41,81 @@ def load_errors(name: str, kind: str = "") -> Iterator[None]:
         raise ModelLoadError(f"Cannot load {kind}{name!r}. {cause}") from error
 
 
-def hub_arguments(options: LoadingOptions) -> dict[str, Any]:
-    return {
-        "revision": options.revision or "main",
-        "token": options.token.get_secret_value() if options.token else None,
-        "trust_remote_code": options.trust_remote_code,
-    }
-
-
 def load_config(model_id: str, options: LoadingOptions) -> PreTrainedConfig:
-    return AutoConfig.from_pretrained(model_id, **hub_arguments(options))
+    return Checkpoint.find(model_id, options).config()
 
 
-def load_model(model_id: str, options: LoadingOptions) -> PreTrainedModel:
+def load_model(checkpoint: Checkpoint) -> PreTrainedModel:
+    if checkpoint.base is None:
+        model = _load_whole(checkpoint)
+    else:
+        folder = _checked_adapter(checkpoint)
+        model = with_adapter(_load_whole(checkpoint.base), folder)
+        model.generation_config = checkpoint.generation_config() or model.generation_config
+    model = keep_compressed(model)
+    drop_towers(model)
+    return model
+
+
+def _checked_adapter(checkpoint: Checkpoint) -> str:
+    if find_spec("peft") is None:
+        raise ModelLoadError(f"{checkpoint.name!r} holds an adapter. It needs `pip install peft`.")
+    return adapter_folder(checkpoint)
+
+
+def _load_whole(checkpoint: Checkpoint) -> PreTrainedModel:
+    options = checkpoint.options
     if options.device_map is not None and options.device != "auto":
         raise OptionError("Give device or device_map, not both.")
     device = choose_device(options.device)
-    config = load_config(model_id, options)
+    config = checkpoint.config()
     check_causal(config)
+    _check_not_quantized_twice(config, options)
     if not options.allow_pickle:
         check_no_pickle(config, unless="allow_pickle=True")
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        model_id,
-        dtype=choose_dtype(options.dtype, config.dtype or config.get_text_config().dtype, device),
+    if checkpoint.has_adapter:  # Beside the whole model, transformers loads it.
+        _checked_adapter(checkpoint)
+    stored = config.dtype or config.get_text_config().dtype
+    if options.gguf_file:
+        stored = stored or torch.bfloat16  # Unpacked, its few bits need no more.
+    if stored is None and options.dtype == "auto":
+        model = _read_weights(checkpoint, config, device, "auto")  # Only they can tell.
+        if choose_dtype("auto", stored := model.dtype, device) == stored:
+            return model
+        del model
+    return _read_weights(checkpoint, config, device, choose_dtype(options.dtype, stored, device))
+
+
+def _read_weights(
+    checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype | str
+) -> PreTrainedModel:
+    options, kind = checkpoint.options, type(config)
+    is_wrapper = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_MULTIMODAL_LM_MAPPING
+    # Left packed, GGUF weights run only in kernels that are downloaded from the hub.
+    gguf = {"quantization_config": GgufConfig(dequantize=True)} if options.gguf_file else {}
+    loaded: Any = (
+        AutoModelForMultimodalLM if is_wrapper else AutoModelForCausalLM
+    ).from_pretrained(
+        checkpoint.name,
+        dtype=dtype,
         device_map=options.device_map or device,
         use_safetensors=None if options.allow_pickle else True,
         output_loading_info=True,
-        **hub_arguments(options),
+        **checkpoint.arguments | gguf,
     )
     model, report = loaded
     # transformers fills missing weights with random numbers, and only warns.
     if missing := sorted(report["missing_keys"]):
         raise ModelLoadError(
-            f"{model_id!r} lacks {len(missing)} of a {type(model).__name__}'s weights, "
+            f"{checkpoint.name!r} lacks {len(missing)} of a {type(model).__name__}'s weights, "
             f"such as {missing[0]!r}."
         )
     return model
 
 
-def load_tokenizer(model_id: str, options: LoadingOptions) -> PreTrainedTokenizerBase:
-    return AutoTokenizer.from_pretrained(model_id, **hub_arguments(options))
+def _check_not_quantized_twice(config: PreTrainedConfig, options: LoadingOptions) -> None:
+    if options.quantize and getattr(config, "quantization_config", None):
+        raise OptionError(f"quantize={options.quantize!r} cannot apply: it is already quantized.")
 
 
 def check_no_pickle(config: PreTrainedConfig, unless: str) -> None:
@@ -94,9 +136,10 @@ def check_causal(config: PreTrainedConfig) -> None:
         raise ModelLoadError(f"{config.model_type!r} is an encoder, which cannot write text.")
 
 
-def check_handed_in(model: PreTrainedModel, options: LoadingOptions) -> None:
-    """Moving or casting a model that its owner still uses would break it for them."""
+def handed_in(model: PreTrainedModel, options: LoadingOptions) -> PreTrainedModel:
+    """What to run. Moving or casting a model that its owner still uses would break it for them."""
     check_causal(model.config)
+    _check_not_quantized_twice(model.config, options)
     wrong_dtype = options.dtype != "auto" and getattr(torch, options.dtype) != model.dtype
     wrong_device = options.device != "auto" and choose_device(options.device) != model.device
     if wrong_dtype or wrong_device or options.device_map is not None:
@@ -104,6 +147,7 @@ def check_handed_in(model: PreTrainedModel, options: LoadingOptions) -> None:
             f"A model object runs as it is, in {model.dtype} on {model.device}. "
             "Move or cast it before handing it in."
         )
+    return keep_compressed(unwrapped(model))
 
 
 def eos_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:

@@ -1,5 +1,6 @@
 """Lay the weights out for the device. Each matrix replaces its source, so none is held twice."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,13 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from stbon_engine import private
+from stbon_engine.model.compressed import CompressedLayer
+from stbon_engine.model.experts import Int8Experts, is_stack_of_experts
 from stbon_engine.model.fusion import MergedLinear
 from stbon_engine.model.int8 import Int8Linear
 from stbon_engine.model.linears import HalfStoredLinear, PackedLinear, best_linear
+
+logger = logging.getLogger("stbon")
 
 MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]
 
@@ -19,6 +24,15 @@ MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]
 def pack_weights(model: PreTrainedModel, layers: nn.ModuleList, *, int8: bool) -> None:
     _replace_linears(layers, Int8Linear if int8 else best_linear)
     _pack_head(model)
+    if int8 and (left := _large_floats(layers)):
+        logger.warning("int8 leaves %d weights as they are, such as %r.", len(left), left[0])
+
+
+def _large_floats(layers: nn.ModuleList) -> list[str]:
+    """Norms, routers and short convolutions are too small to matter."""
+    rounded = sum(vars(module).get("stored_bytes", 0) for module in layers.modules())
+    least = rounded / len(layers) / 10
+    return [name for name, weight in layers.named_parameters() if weight.numel() > least]
 
 
 def weight_bytes(model: PreTrainedModel) -> int:
@@ -30,7 +44,8 @@ def weight_bytes(model: PreTrainedModel) -> int:
 def release_checkpoint(model: PreTrainedModel) -> None:
     """The unpacked weights may be views of a memory map, and would keep all of it resident."""
     for parameter in model.parameters():
-        parameter.data = parameter.data.clone()
+        if type(parameter) is nn.Parameter:  # A quantized one may have other views of its data.
+            parameter.data = parameter.data.clone()
 
 
 def _replace_linears(parent: nn.Module, make: MakeLinear) -> None:
@@ -42,7 +57,9 @@ def _replace_linears(parent: nn.Module, make: MakeLinear) -> None:
             weight = torch.cat(weights) if len(parts) > 1 else weights[0].detach()
             bias = torch.cat([part.bias for part in parts]) if True in has_bias else None
             setattr(parent, name, make(weight, bias))
-        else:
+        elif make is Int8Linear and is_stack_of_experts(child):
+            setattr(parent, name, Int8Experts(child))
+        elif not isinstance(child, CompressedLayer):
             _replace_linears(child, make)
 
 
@@ -68,7 +85,7 @@ def _pack_head(model: PreTrainedModel) -> None:
     packed = best_linear(weight := head.weight.detach(), head.bias)
     if not isinstance(packed, PackedLinear | HalfStoredLinear):
         return
-    if head.weight is embedding.weight:
+    if head.weight is getattr(embedding, "weight", None):
         # FBGEMM's layout cannot be read, but what it saves pays for a float16 copy.
         halved = isinstance(packed, HalfStoredLinear)
         blocks = weight.half()[:, None, None] if halved else _view_blocks(packed.weight, weight)

@@ -63,7 +63,6 @@ def check_plain(model: PreTrainedModel) -> None:
         f"it has layers of kind {kinds}": kinds,
         "its rotary embedding depends on the length": rope_switch_length(config) is not None,
         "its attention is not causal": getattr(config, "use_bidirectional_attention", 0) is True,
-        "it is already quantized": getattr(model, "hf_quantizer", None) is not None,
         "it is spread over several devices": len(places) > 1 or "disk" in places,
         "a wrapper has replaced a forward method": any(
             "forward" in vars(module) for module in model.modules()

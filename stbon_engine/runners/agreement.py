@@ -4,11 +4,16 @@ import torch
 from torch import Tensor
 
 
-def disagreement(ours: Tensor, reference: Tensor, *, quantized: bool = False) -> str | None:
-    """How the rows differ by more than their precision explains, or None if they do not."""
+def disagreement(
+    ours: Tensor, reference: Tensor, dtype: torch.dtype, *, quantized: bool = False
+) -> str | None:
+    """How the rows differ by more than their precision explains, or None if they do not.
+
+    `dtype` is the one that the model computes in. Some widen their logits afterwards.
+    """
     if ours.shape != reference.shape:
         return f"the shape is {tuple(ours.shape)}, not {tuple(reference.shape)}"
-    tolerance = 0.5 if quantized else 1e-2 if ours.dtype == torch.float32 else 0.2
+    tolerance = 0.5 if quantized else 1e-2 if dtype == torch.float32 else 0.2
     ours, reference = ours.float(), reference.float()
     errors = (ours - reference).norm(dim=-1) / reference.norm(dim=-1).clamp_min(1e-12)
     # A row that is not finite either way is its own request's failure.

@@ -16,6 +16,7 @@ from stbon_engine.cache.manager import CacheManager
 from stbon_engine.cache.pool import BlockPool
 from stbon_engine.cache.storage import Buffer
 from stbon_engine.cache.tables import BLOCK_SIZE, Table
+from stbon_engine.model.generation import Suppressor
 from stbon_engine.model.survey import rope_switch_length, unusual_layers
 from stbon_engine.rows import Rows, StepRows
 from stbon_engine.runners.base import ModelOutput, Runner
@@ -86,6 +87,7 @@ class PortableRunner(Runner):
         config = model.config.get_text_config(decoder=True)
         # Some recurrent layers start afresh when they are given several tokens.
         self.chunks_prompts = not unusual_layers(config)
+        self._suppress = Suppressor(model, self.device)
         self._rope_switch = rope_switch_length(config)
         # The older name is the one that remote code and a few models still take.
         parameters = inspect.signature(model.forward).parameters
@@ -115,7 +117,7 @@ class PortableRunner(Runner):
         return ModelOutput(torch.stack(logits), some)
 
     def logits(self, states: Tensor) -> Tensor:
-        return states
+        return self._suppress(states)
 
     def _forward(self, group: Sequence[Rows]) -> Iterator[tuple[Rows, Any, Any]]:
         """One batch, or more after some branches were paused at other lengths."""
@@ -153,13 +155,21 @@ class PortableRunner(Runner):
         )
         batch.cache = getattr(output, self._cache_name, None)
         logits = output.logits[:, -1].to(self.device, copy=True)
-        return logits, self._last_states(output.hidden_states) if hidden else None
+        return logits, self._last_states(output.hidden_states, new.shape[1]) if hidden else None
 
-    def _last_states(self, levels: Sequence[Tensor]) -> Tensor:
-        # Gemma 3n has several streams, of which the first is the main one. OPT's last is narrower.
-        states = [(level[0] if level.dim() == 4 else level)[:, -1] for level in levels]
+    def _last_states(self, levels: Sequence[Tensor], length: int) -> Tensor:
+        # OPT's last level is narrower.
+        states = [_one_stream(level, length)[:, -1] for level in levels]
         width = max(state.shape[1] for state in states)
         return torch.stack([F.pad(s.to(self.device), (0, width - s.shape[1])) for s in states])
+
+
+def _one_stream(level: Tensor, length: int) -> Tensor:
+    """[sequences, length, width], from a model that may have several residual streams."""
+    if level.dim() == 3:
+        return level
+    # Gemma 3n's come first, led by the main one. DeepSeek V4's come third, and are peers.
+    return level[0] if level.shape[2] == length else level.mean(dim=2)
 
 
 def _sizes(cache: Any) -> tuple[int, int]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from stbon_engine.model.generation import Suppressor
 from stbon_engine.model.survey import UnsupportedModelError, twin
 from stbon_engine.rows import MAX_OUTPUTS, Rows
 from stbon_engine.runners.agreement import disagreement
@@ -33,7 +34,8 @@ class Probe:
         self._tokens = [(1000 + 371 * index) % config.vocab_size for index in range(length)]
         tokens = torch.tensor([self._tokens], device=device)
         self._expected = twin(model)(tokens, output_hidden_states=True, use_cache=False)
-        self._quantized = quantized
+        self._dtype, self._quantized = model.dtype, quantized
+        self._suppress = Suppressor(model, device)
         self.vocab_size: int = self._expected.logits.shape[-1]
 
     def check(self, runner: Runner, sizes: Sequence[int] = ()) -> None:
@@ -81,7 +83,8 @@ class Probe:
     ) -> list[float]:
         """The logits, and that greedy draws are their best tokens. Gives the features."""
         logits = runner.logits(output.states)
-        self._compare(logits, self._expected.logits[0, positions])
+        expected = self._expected.logits[0, positions].to(logits.device)
+        self._compare(self._suppress(logits.clone(), 0), self._suppress(expected, 0))
         draws = np.array([(row, 0, 0, 1, 1) for row in range(len(logits))], np.float32)
         sampled = runner.sample(batch, output, SamplingMetadata(draws, signals=True))()
         drawn = logits[range(len(logits)), sampled.tokens]
@@ -89,7 +92,8 @@ class Probe:
         return sampled.features
 
     def _compare(self, ours: Tensor, theirs: Tensor) -> None:
-        if problem := disagreement(ours, theirs.to(ours.device), quantized=self._quantized):
+        theirs = theirs.to(ours.device)
+        if problem := disagreement(ours, theirs, self._dtype, quantized=self._quantized):
             raise UnsupportedModelError(f"against transformers, {problem}")
 
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from stbon_engine.devices import is_out_of_memory
 from stbon_engine.errors import ModelLoadError, OptionError
 from stbon_engine.model.decoder import Decoder
+from stbon_engine.model.experts import Int8Experts
 from stbon_engine.model.fusion import fuse_blocks
 from stbon_engine.model.packing import pack_weights, release_checkpoint
 from stbon_engine.model.survey import check_plain, install_attention, twin
@@ -106,4 +107,5 @@ def _routes_on_host(model: PreTrainedModel) -> bool:
     host read can leave the allocator unable to free memory."""
     has_experts = any("experts" in name for name, _ in model.named_parameters())
     grouped = model.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
-    return has_experts and not grouped
+    in_turns = any(isinstance(module, Int8Experts) for module in model.modules())
+    return in_turns or (has_experts and not grouped)

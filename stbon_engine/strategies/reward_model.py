@@ -9,7 +9,8 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from stbon_engine.errors import ContextWindowError, ModelLoadError
-from stbon_engine.model.loading import check_no_pickle, hub_arguments, load_errors
+from stbon_engine.model.checkpoint import hub_arguments
+from stbon_engine.model.loading import check_no_pickle, load_errors
 from stbon_engine.options import LoadingOptions, parse_options
 from stbon_engine.prompting.messages import Turn, map_strings, read_messages
 

@@ -49,8 +49,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
+    add(
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a hub id, folder or GGUF file (default: %(default)s)",
+    )
     add("--revision", help="a branch, tag or commit on the hub")
+    add("--gguf-file", metavar="NAME", help="the file to load from a GGUF repository")
+    add("--cache-dir", metavar="FOLDER", help="where the hub's files are kept")
+    add("--local-files-only", action="store_true", default=None, help="download nothing")
     add("--device", help="cpu, cuda, cuda:1 or mps (default: the best there is)")
     add("--dtype", choices=get_args(LoadingOptions.model_fields["dtype"].annotation))
     add("--quantize", choices=["int8"])

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from stbon_engine import DecodingOptions
+from stbon_engine.options import SAMPLING_OPTIONS
 
 _FLAGS = {
     "best_of": int,
@@ -21,6 +22,8 @@ def add_decoding_flags(group: argparse._ArgumentGroup) -> None:
     for name, kind in _FLAGS.items():
         default = DecodingOptions.model_fields[name].default
         note = None if default is None else f"default: {default}"
+        if name in SAMPLING_OPTIONS:
+            note = f"default: the model's own, or else {default}"
         group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=note)
 
 

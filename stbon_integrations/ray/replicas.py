@@ -31,8 +31,8 @@ class Model:
                 "Ray would store a token with the replicas' settings. "
                 "Set HF_TOKEN, or run `hf auth login`, on each node instead."
             )
-        folder = Path(model_id)  # A worker need not have this process's working directory.
-        return cls(str(folder.resolve()) if folder.is_dir() else fspath(model_id), options)
+        path = Path(model_id)  # A worker need not have this process's working directory.
+        return cls(str(path.absolute()) if path.exists() else fspath(model_id), options)
 
     def load(self) -> "Engine":
         from stbon_engine import Engine

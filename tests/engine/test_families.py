@@ -98,6 +98,7 @@ def test_the_text_half_of_a_multimodal_model_takes_the_fast_runner():
 
 def test_a_wrong_fusion_is_caught_at_load(monkeypatch, warned):
     monkeypatch.setattr(fusion.GatedMLP, "forward", lambda self, x: x)
+    monkeypatch.setattr("stbon_engine.model.equivalence._agree", lambda *_: True)
     model = tiny_model(vocab_size=VOCABULARY)
     assert build(model, owned=False).name == "portable"
     assert warned("a row is off by.*takes the portable") == 1

@@ -163,6 +163,7 @@ def test_a_handed_in_model_is_left_as_it_was(make_engine, options):
 
 def test_a_failed_probe_reloads_the_model_for_the_portable_runner(tiny_folder, monkeypatch, warned):
     monkeypatch.setattr(fusion.GatedMLP, "forward", lambda self, x: x)
+    monkeypatch.setattr("stbon_engine.model.equivalence._agree", lambda *_: True)
     with Engine(tiny_folder) as engine:
         result = engine.generate("Hi", temperature=0, max_tokens=6)
         assert (engine.runner_name, warned("off by.*portable")) == ("portable", 1)
