@@ -91,17 +91,17 @@ def _read_weights(
 ) -> PreTrainedModel:
     options, kind = checkpoint.options, type(config)
     is_wrapper = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_MULTIMODAL_LM_MAPPING
-    # Left packed, GGUF weights run only in kernels that are downloaded from the hub.
-    gguf = {"quantization_config": GgufConfig(dequantize=True)} if options.gguf_file else {}
-    loaded: Any = (
-        AutoModelForMultimodalLM if is_wrapper else AutoModelForCausalLM
-    ).from_pretrained(
+    arguments = checkpoint.arguments
+    if options.gguf_file:  # Left packed, it would run only in kernels downloaded from the hub.
+        arguments["quantization_config"] = GgufConfig(dequantize=True)
+    loader = AutoModelForMultimodalLM if is_wrapper else AutoModelForCausalLM
+    loaded: Any = loader.from_pretrained(
         checkpoint.name,
         dtype=dtype,
         device_map=options.device_map or device,
         use_safetensors=None if options.allow_pickle else True,
         output_loading_info=True,
-        **checkpoint.arguments | gguf,
+        **arguments,
     )
     model, report = loaded
     # transformers fills missing weights with random numbers, and only warns.

@@ -15,9 +15,9 @@ def drop_towers(model: PreTrainedModel) -> None:
     with ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_forward_pre_hook(lambda own, _: used.add(own)))
-        device = model.get_input_embeddings().weight.device
+        device = next(model.get_input_embeddings().parameters()).device
         token = torch.zeros(
-            1, 1, dtype=torch.long, device=None if device.type == "meta" else device
+            1, 1, dtype=torch.long, device="cpu" if device.type == "meta" else device
         )
         model(input_ids=token, use_cache=False)
     for parent in [module for module in model.modules() if decoder in module.modules()]:

@@ -59,7 +59,7 @@ def _fingerprint(model: nn.Module) -> tuple[list[Any], bytes]:
         return id(value)
 
     # The engine's copy is always in eval mode.
-    layout = [(type(each), state(vars(each) | {"training": False})) for each in model.modules()]
+    layout: list[Any] = [(type(m), state(vars(m) | {"training": False})) for m in model.modules()]
     sums: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors.values():
         for part in private.plain_tensors(tensor):
