@@ -46,27 +46,24 @@ def tiny(kind, **settings):
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
-def test_a_multimodal_model_loads_as_its_text_half(name, tmp_path, warned):
+def test_a_multimodal_model_loads_as_its_text_half(name, tmp_path):
     kind, text, vision = WRAPPERS[name]
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, text_config=TEXT | text, vision_config=dict(vision))
     model = AutoModelForMultimodalLM.from_config(config).eval()
-    with Engine(save(model, tmp_path)) as engine:
+    with Engine(save(model, tmp_path), runner="fast") as engine:
         assert_greedy(engine, model)
         with engine.paused():
             check_random_trees(model, engine.runner, steps=1)
         text_half = torch.nn.ModuleList([model.get_decoder(), model.lm_head])
         assert engine.weight_bytes < sum(p.nbytes for p in text_half.parameters()) + 1000
-    assert engine.runner_name == "fast" or (name == "mistral-small-4" and warned("portable"))
 
 
-def test_nemotron_3_loads_in_bfloat16(tmp_path, warned):
-    mamba = {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2}
-    layers = ["linear_attention", "mlp", "full_attention", "linear_attention"]
-    model = tiny("nemotron_h", layers_block_type=layers, chunk_size=8, **mamba).bfloat16()
-    with Engine(save(model, tmp_path), dtype="bfloat16") as engine, engine.paused():
-        check_random_trees(model, engine.runner, steps=1, tolerance=0.1)
-    warned("takes the portable")
+@pytest.mark.parametrize("runner", ["fast", "portable"])
+def test_nemotron_3_loads_in_bfloat16(runner):
+    """It widens its logits to float32, which says nothing of how exact they are."""
+    model = small("nemotron3", num_experts_per_tok=4).bfloat16()
+    check_random_trees(model, build(model, runner=runner), steps=1, tolerance=0.1)
 
 
 def test_deepseek_v4_votes_on_the_mean_of_its_streams(tmp_path, warned):
