@@ -34,7 +34,7 @@ from stbon_engine.worker import Worker
 
 
 class Engine(BaseEngine):
-    """Loads `model_id`, a hub id or a folder, with the options of `LoadingOptions`.
+    """Loads `model_id`, a hub id, folder or GGUF file, with the options of `LoadingOptions`.
 
     A `model` object is used as it is at each call, shares its weights and is not changed. With
     `take_weights` the engine may repack them for speed instead, and the object is of no more use.
@@ -61,9 +61,9 @@ class Engine(BaseEngine):
         weakref.finalize(self, self._worker.close)
 
     def _before_call(self) -> None:
-        if self._watch:
+        if watch := self._watch:
             self._worker.usable_loop()
-            self._watch.if_changed(self._reload)
+            watch.if_changed(self._reload)
 
     def _reload(self) -> None:
         """The runner, its graphs and the prefix cache are all of the model as it was."""
@@ -165,6 +165,7 @@ class Engine(BaseEngine):
 
     def close(self) -> None:
         self._worker.close()
+        self._lent = self._watch = None
         gc.collect()  # A model's modules refer to each other.
         torch.cuda.empty_cache()
 

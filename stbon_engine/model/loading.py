@@ -51,7 +51,7 @@ def load_model(checkpoint: Checkpoint) -> PreTrainedModel:
     else:
         folder = _checked_adapter(checkpoint)
         model = with_adapter(_load_whole(checkpoint.base), folder)
-        model.generation_config = checkpoint.generation_config() or model.generation_config
+    model.generation_config = checkpoint.generation_config() or model.generation_config
     model = keep_compressed(model)
     drop_towers(model)
     return model
