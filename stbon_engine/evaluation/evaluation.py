@@ -18,7 +18,7 @@ from stbon_engine.evaluation.rules import Rules, Strategies
 from stbon_engine.evaluation.runs import Job, ModelRuns, Spread
 from stbon_engine.evaluation.store import Store
 from stbon_engine.evaluation.tasks import Item, Task, read_task
-from stbon_engine.options import DecodingOptions, LoadingOptions, parse_options
+from stbon_engine.options import LoadingOptions, parse_options
 
 
 def load_task(
@@ -57,12 +57,7 @@ def evaluate(
     Everything that the model writes is saved under `out`, and a later call starts from there.
     `spread` runs the model elsewhere, as `stbon_integrations.ray.on_replicas` does.
     """
-    load = parse_options(LoadingOptions, loading or {})
-    given = parse_options(DecodingOptions, options)
-    # Each is spelled out, so that a recording is filed under the values that made it.
-    defaults = describe_checkpoint(str(model_id), load).sampling
-    defaults = {k: v for k, v in defaults.items() if k not in given.model_fields_set}
-    rules = Rules(strategies, options | defaults)
+    rules, load = Rules(strategies, options), parse_options(LoadingOptions, loading or {})
     if timed < 0 or (limit is not None and limit < 1):
         raise EvaluationError(f"limit must be at least 1 and timed at least 0: {limit=}, {timed=}.")
     if judge and grader:
@@ -73,6 +68,10 @@ def evaluate(
     references = [] if judge else references_of(items)
     if not judge and not callable(grader):
         grader = choose_grader(grader or task.grader, task.items)
+    # The checkpoint's settings are spelled out, to file a recording under the values that made it.
+    sampling = describe_checkpoint(str(model_id), load).sampling
+    if defaults := {name: value for name, value in sampling.items() if options.get(name) is None}:
+        rules = Rules(strategies, options | defaults)
 
     with ExitStack() as stack:
         store = stack.enter_context(closing(Store(Path(out) / "recording.sqlite")))

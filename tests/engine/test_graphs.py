@@ -95,6 +95,16 @@ def test_whole_calls_overlap_through_the_graphs_and_match(make_engine, gpu_paths
         oracle.assert_is_st_bon(model, result, max_tokens=7, window=2)
 
 
+def test_tokens_are_suppressed_inside_the_graphs(make_engine, gpu_paths):
+    model = tiny_model(num_hidden_layers=1, num_key_value_heads=1, num_attention_heads=2)
+    model.generation_config.suppress_tokens = list(range(10, model.config.vocab_size))
+    gpu_paths(capture())
+    engine = make_engine(model.to(DEVICE), max_batch_tokens=16)
+    result = engine.generate("Hi", raw=True, temperature=0, max_tokens=3, draft=False)
+    assert isinstance(engine.runner, GraphedRunner)
+    assert result.token_ids == oracle.greedy(model, result.prompt_token_ids, 3)
+
+
 def test_attention_compiles_for_each_generation_and_stays_in_registers():
     """The interpreter accepts code that the compiler refuses, and knows no hardware limits."""
     command = [sys.executable, "-m", "tests.engine.compile_kernels"]
