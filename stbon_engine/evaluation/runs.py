@@ -83,6 +83,8 @@ class ModelRuns:
         self._spread = spread
         self._engine: Engine | None = None
         self._identity = describe_checkpoint(model, loading).identity
+        if loading.chat_template:
+            self._identity.append(digest(loading.chat_template))
         self._session = uuid.uuid4().hex
 
     def samples(self, item: Item, options: RequestOptions) -> list[Sample]:

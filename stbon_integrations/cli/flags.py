@@ -9,6 +9,7 @@ from stbon_engine.options import SAMPLING_OPTIONS
 _FLAGS = {
     "best_of": int,
     "max_tokens": int,
+    "thinking_budget": int,
     "temperature": float,
     "top_k": int,
     "top_p": float,
