@@ -87,7 +87,7 @@ class Engine(BaseEngine):
         else:
             model = loading.handed_in(model, options)
         assert tokenizer is not None
-        self.tokenizer = tokenizer
+        self.tokenizer = tokenizer = loading.with_template(tokenizer, options.chat_template)
         self._eos_ids = loading.eos_ids(model, tokenizer)
         self._defaults = GenerationDefaults.of(model.generation_config)
         self._context_window = loading.context_window(model.config)

@@ -1,3 +1,4 @@
+import gc
 import logging
 import re
 import signal
@@ -41,6 +42,14 @@ def make_engine():
         yield lambda model=None, **options: stack.enter_context(
             Engine(model=model or tiny_model(), tokenizer=tokenizer(), **options)
         )
+
+
+@pytest.fixture(scope="module")
+def quick_closes():
+    """Closing an engine collects garbage. Walking every import is most of a tiny model's test."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

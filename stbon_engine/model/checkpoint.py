@@ -82,11 +82,7 @@ class Checkpoint:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         if self.base and not self.file("tokenizer_config.json"):
             return self.base.tokenizer()
-        tokenizer: Any = AutoTokenizer.from_pretrained(self.name, **self.arguments)
-        if (template := self.options.chat_template) is not None:
-            # The response template describes the replies of the chat template that came with it.
-            tokenizer.chat_template, tokenizer.response_template = template, None
-        return tokenizer
+        return AutoTokenizer.from_pretrained(self.name, **self.arguments)
 
     def generation_config(self) -> GenerationConfig | None:
         if file := self.file("generation_config.json"):

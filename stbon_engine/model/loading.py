@@ -1,5 +1,6 @@
 """Load a model's weights, and refuse a model that cannot write text."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -148,6 +149,18 @@ def handed_in(model: PreTrainedModel, options: LoadingOptions) -> PreTrainedMode
             "Move or cast it before handing it in."
         )
     return keep_compressed(unwrapped(model))
+
+
+def with_template(
+    tokenizer: PreTrainedTokenizerBase, template: str | None
+) -> PreTrainedTokenizerBase:
+    """As a copy, since the tokenizer may be its owner's."""
+    if template is None:
+        return tokenizer
+    changed: Any = copy.copy(tokenizer)
+    # The response template describes the replies of the chat template that came with it.
+    changed.chat_template, changed.response_template = template, None
+    return changed
 
 
 def eos_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:

@@ -10,6 +10,8 @@ from tests import oracle
 from tests.engine.checkpoints import PROMPT, assert_greedy, save, small
 from tests.engine.trees import VOCABULARY, build, check_random_trees
 
+pytestmark = pytest.mark.usefixtures("quick_closes")
+
 TEXT = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,

@@ -22,6 +22,8 @@ from stbon_integrations.llama_index import STBoNLLM
 from tests.engine.checkpoints import assert_greedy, byte_tokenizer, save, small
 from tests.engine.trees import build, check_random_trees
 
+pytestmark = pytest.mark.usefixtures("quick_closes")
+
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):

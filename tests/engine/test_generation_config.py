@@ -12,6 +12,8 @@ from stbon_integrations.llama_index import STBoNLLM
 from tests import oracle
 from tests.engine.checkpoints import GREEDY, PROMPT, assert_greedy, byte_tokenizer, save, small
 
+pytestmark = pytest.mark.usefixtures("quick_closes")
+
 OWN = {"temperature": 3.0, "top_k": 100, "repetition_penalty": 1.2}
 PAPER = {"temperature": 0.7, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.0}
 SAMPLE = {"raw": True, "best_of": 1, "max_tokens": 12, "seed": 0}

@@ -13,6 +13,8 @@ from stbon_integrations.langchain import ChatSTBoN
 from tests import oracle
 from tests.engine.checkpoints import GREEDY, PROMPT, assert_greedy, byte_tokenizer, small
 
+pytestmark = pytest.mark.usefixtures("quick_closes")
+
 
 def two_adapters():
     def config():
@@ -63,6 +65,22 @@ def test_no_change_hides_behind_the_prefix_cache(change):
         with torch.no_grad():
             CHANGES[change](model)
         assert assert_greedy(engine, model).token_ids != before.token_ids
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "deepseek-v3", "phi4-mini"])
+def test_the_engines_own_work_is_no_change(family):
+    with Engine(model=small(family), tokenizer=byte_tokenizer()) as engine:
+        runner = engine.runner
+        for _ in range(2):
+            engine.generate(PROMPT, **GREEDY)
+        assert engine.runner is runner
+
+
+def test_a_chat_template_applies_to_a_copy_of_the_tokenizer():
+    template = "Q: {{ messages[0].content }}"
+    with Engine(model=small(), tokenizer=byte_tokenizer(), chat_template=template) as engine:
+        assert engine.generate("Hi", max_tokens=1).prompt_token_ids == engine.encode("Q: Hi")
+    assert byte_tokenizer().chat_template is None
 
 
 def test_rounded_copies_follow_their_weights():

@@ -6,8 +6,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from stbon_engine.errors import ContextWindowError, OptionError, PromptError
-from stbon_engine.model.loading import load_tokenizer
-from stbon_engine.options import LoadingOptions, RequestOptions
+from stbon_engine.model.loading import with_template
+from stbon_engine.options import RequestOptions
+from tests.models import tokenizer
 from tests.prompting.families import (
     CALLS,
     TOKENIZERS,
@@ -259,6 +260,5 @@ def test_a_forced_model_with_no_format_cannot_repeat_a_call_for_ever(
 
 
 def test_a_chat_template_replaces_the_tokenizers_own():
-    options = LoadingOptions(chat_template="Q: {{ messages[0].content }} A:")
-    model = Family(load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct", options))
+    model = Family(with_template(tokenizer(), "Q: {{ messages[0].content }} A:"))
     assert model.rendered("Hi") == "Q: Hi A:"
