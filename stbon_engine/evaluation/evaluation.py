@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from stbon_engine.evaluation.checkpoints import describe_checkpoint
 from stbon_engine.evaluation.costs import measure_costs
 from stbon_engine.evaluation.errors import EvaluationError
 from stbon_engine.evaluation.graders import GRADERS, Grader, choose_grader, references_of
@@ -67,6 +68,10 @@ def evaluate(
     references = [] if judge else references_of(items)
     if not judge and not callable(grader):
         grader = choose_grader(grader or task.grader, task.items)
+    # The checkpoint's settings are spelled out, to file a recording under the values that made it.
+    sampling = describe_checkpoint(str(model_id), load).sampling
+    if defaults := {name: value for name, value in sampling.items() if options.get(name) is None}:
+        rules = Rules(strategies, options | defaults)
 
     with ExitStack() as stack:
         store = stack.enter_context(closing(Store(Path(out) / "recording.sqlite")))
@@ -85,8 +90,9 @@ def evaluate(
                 for own, reference in zip(runs.bar("Grading", texts), references, strict=True)
             ]
         else:
-            # The model's revision and remote code are not the judge's.
-            own_load = load.model_copy(update={"revision": None, "trust_remote_code": False})
+            # The model's revision, file and remote code are not the judge's.
+            cleared = {"revision": None, "gguf_file": None, "trust_remote_code": False}
+            own_load = load.model_copy(update=cleared)
             judging = stack.enter_context(
                 closing(ModelRuns(str(judge), own_load, store, progress, spread))
             )

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from stbon_engine import private
 from stbon_engine.attention.recurrent import States
 from stbon_engine.attention.spec import Attention, AttentionSpec
+from stbon_engine.model.generation import Suppressor
 from stbon_engine.model.recurrent import Recurrence
 
 _MOST_STACKED_ROWS = 32
@@ -32,6 +33,7 @@ class Decoder:
         self.dtype, self.device = model.dtype, model.device
         self.width: int = model.config.get_text_config(decoder=True).hidden_size
         self.levels = len(layers) + 1
+        self._suppress = Suppressor(model, self.device)
         self._model = model
         self._body_name, self._body = next(
             pair for pair in model.named_children() if layers in pair[1].modules()
@@ -84,7 +86,7 @@ class Decoder:
             out.copy_(torch.stack(levels).index_select(1, picks))
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._head.forward(inputs_embeds=states[None]).logits[0]
+        return self._suppress(self._head.forward(inputs_embeds=states[None]).logits[0])
 
 
 class _GivenStates(nn.Module):

@@ -116,6 +116,7 @@ def test_the_check_at_load_reads_the_shared_prompt_and_a_draft(monkeypatch, part
 
 def test_a_wrong_fusion_is_caught_at_load(monkeypatch, warned):
     monkeypatch.setattr(fusion.GatedMLP, "forward", lambda self, x: x)
+    monkeypatch.setattr("stbon_engine.model.equivalence._agree", lambda *_: True)
     model = tiny_model(vocab_size=VOCABULARY)
     assert build(model, owned=False).name == "portable"
     assert warned("a row is off by.*takes the portable") == 1
