@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/stbon ask --model $(MODEL) --show-branches "$$PROMPT"
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow

@@ -17,12 +17,13 @@ from stbon_engine.sampling.features import chain_of_embedding
 from stbon_engine.strategies.st_bon import distances
 
 DEFAULTS = DecodingOptions()
-SAMPLING = {"do_sample": True, **DEFAULTS.model_dump(include={"temperature", "top_k", "top_p"})}
+PAPER = DEFAULTS.model_dump(include={"temperature", "top_k", "top_p", "repetition_penalty"})
+SAMPLING = {"do_sample": True, **PAPER}
 
 
 def stbon(engine: Engine, **options: Any) -> Contender:
     def answer(prompt: str, max_tokens: int, seed: int) -> Run:
-        stream = engine.stream(prompt, max_tokens=max_tokens, seed=seed, **options)
+        stream = engine.stream(prompt, max_tokens=max_tokens, seed=seed, **PAPER | options)
         chunks, first, end = timed(stream)
         assert chunks[-1].result is not None
         return Run(chunks[-1].result.usage.completion_tokens, end, first)

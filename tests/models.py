@@ -43,6 +43,7 @@ FAST_FAMILIES = {
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "mistral": ("mistral", {"sliding_window": 8}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1]}),
     "gemma": ("gemma", {}),
     "gemma2": ("gemma2", {"sliding_window": 8, "attn_logit_softcapping": 0.5}),
     "gemma3": ("gemma3_text", {"sliding_window": 8, "layer_types": _ALTERNATING}),

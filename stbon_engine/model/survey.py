@@ -54,6 +54,10 @@ def rope_switch_length(config: PreTrainedConfig) -> int | None:
     return None
 
 
+def has_experts(model: nn.Module) -> bool:
+    return any("experts" in name for name, _ in model.named_parameters())
+
+
 def unusual_layers(config: PreTrainedConfig) -> list[str]:
     """The kinds of layer, such as recurrent ones, that are not plain causal attention."""
     return sorted(set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS)

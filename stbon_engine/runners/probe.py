@@ -4,6 +4,7 @@ transformers is the only judge. No path of ours is trusted for agreeing with ano
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from stbon_engine.model.generation import Suppressor
-from stbon_engine.model.survey import UnsupportedModelError, rope_switch_length, twin
+from stbon_engine.model.survey import UnsupportedModelError, has_experts, rope_switch_length, twin
 from stbon_engine.rows import MAX_OUTPUTS, Rows
 from stbon_engine.runners.agreement import disagreement
 from stbon_engine.runners.base import ModelOutput, Runner
@@ -35,7 +36,9 @@ class Probe:
         self._tokens = [(1000 + 371 * index) % config.vocab_size for index in range(length)]
         tokens = torch.tensor([self._tokens], device=device)
         self._expected = twin(model)(tokens, output_hidden_states=True, use_cache=False)
-        self._dtype, self._quantized = model.dtype, quantized
+        self._disagreement = partial(
+            disagreement, dtype=model.dtype, quantized=quantized, routed=has_experts(model)
+        )
         self._suppress = Suppressor(model, device)
         self.vocab_size: int = self._expected.logits.shape[-1]
 
@@ -105,7 +108,7 @@ class Probe:
 
     def _compare(self, ours: Tensor, theirs: Tensor) -> None:
         theirs = theirs.to(ours.device)
-        if problem := disagreement(ours, theirs, self._dtype, quantized=self._quantized):
+        if problem := self._disagreement(ours, theirs):
             raise UnsupportedModelError(f"against transformers, {problem}")
 
 

@@ -13,7 +13,7 @@ from stbon_engine.model.decoder import Decoder
 from stbon_engine.model.experts import Int8Experts
 from stbon_engine.model.fusion import fuse_blocks
 from stbon_engine.model.packing import pack_weights, release_checkpoint
-from stbon_engine.model.survey import check_plain, install_attention, twin
+from stbon_engine.model.survey import check_plain, has_experts, install_attention, twin
 from stbon_engine.options import LoadingOptions
 from stbon_engine.runners.base import Runner
 from stbon_engine.runners.capture import Capture, GraphCapture, uncaptured
@@ -111,7 +111,6 @@ def _gpu_paths(
 def _routes_on_host(model: PreTrainedModel) -> bool:
     """Experts stay on the device only with torch's grouped kernel, and a capture that fails on a
     host read can leave the allocator unable to free memory."""
-    has_experts = any("experts" in name for name, _ in model.named_parameters())
     grouped = model.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
     in_turns = any(isinstance(module, Int8Experts) for module in model.modules())
-    return in_turns or (has_experts and not grouped)
+    return in_turns or (has_experts(model) and not grouped)

@@ -1,6 +1,7 @@
 """Every family's logits and hidden states against plain transformers."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,10 +9,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from stbon_engine import Engine, ModelLoadError
 from stbon_engine.model import fusion, int8, linears
-from stbon_engine.runners import fast
+from stbon_engine.model.survey import UnsupportedModelError
+from stbon_engine.runners import fast, probe
 from tests import oracle
 from tests.engine.trees import VOCABULARY, build, check_random_trees
 from tests.models import FAST_FAMILIES, PORTABLE_FAMILIES, tiny_model, tokenizer
+
+CACHES = {"BlockTable": "full", "SlidingTable": "windowed", "StateTable": "recurrent"}
 
 
 @pytest.mark.parametrize("owned", [True, False])
@@ -112,6 +116,37 @@ def test_the_check_at_load_reads_the_shared_prompt_and_a_draft(monkeypatch, part
     monkeypatch.setattr(fast, "attention_metadata", spoiled)
     with pytest.raises(ModelLoadError, match="a row is off by"):
         build(tiny_model(vocab_size=VOCABULARY), runner="fast")
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3-moe"])
+@torch.inference_mode()
+def test_the_check_of_a_gpus_long_step_allows_for_experts_that_rounding_changes(
+    family, monkeypatch
+):
+    monkeypatch.setattr(probe, "_CPU_PROMPT", probe._GPU_PROMPT)
+    model = tiny_model(family, vocab_size=VOCABULARY).bfloat16()
+    runner, check = build(model, runner="fast"), probe.Probe(model).check
+    check(runner, [100])
+    logits = runner.logits
+    monkeypatch.setattr(runner, "logits", lambda states: logits(states).roll(1, 0))
+    with pytest.raises(UnsupportedModelError, match="a row is off by"):
+        check(runner, [100])
+
+
+def test_the_docs_give_each_familys_runner_and_features(warned):
+    def row(family):
+        runner = build(tiny_model(family, vocab_size=VOCABULARY), owned=False)
+        kinds = {type(table).__name__ for table in runner.cache.new(1).tables}
+        held = [words for name, words in CACHES.items() if name in kinds] or ["transformers'"]
+        marks = [
+            "Yes" if has else "No" for has in (runner.cache.shares_prefixes, runner.takes_drafts)
+        ]
+        return f"| {' | '.join([f'`{family}`', runner.name, ', '.join(held), *marks])} |"
+
+    families = [name for name in FAST_FAMILIES if not name.startswith("llama-")]
+    table = "\n".join(map(row, [*families, *PORTABLE_FAMILIES, "gemma3n", "qwen4"]))
+    assert warned("takes the portable") == table.count("portable")
+    assert table in (Path(__file__).parents[2] / "docs" / "models.md").read_text(), table
 
 
 def test_a_wrong_fusion_is_caught_at_load(monkeypatch, warned):

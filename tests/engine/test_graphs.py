@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from stbon_engine.model.survey import has_experts
 from stbon_engine.runners import selection
 from stbon_engine.runners.capture import GraphCapture, uncaptured
 from tests import oracle
@@ -80,8 +81,7 @@ def test_the_padded_step_matches_transformers(family, warned):
     )
     check_random_trees(model, runner, steps=3, prompt_lengths=(9, 70 if ON_GPU else 20))
     assert isinstance(runner, GraphedRunner)
-    has_experts = any("experts" in name for name, _ in model.named_parameters())
-    assert warned("routed on the host") == has_experts
+    assert warned("routed on the host") == has_experts(model)
 
 
 def test_whole_calls_overlap_through_the_graphs_and_match(make_engine, gpu_paths):
