@@ -61,8 +61,7 @@ class Probe:
             steps = [Rows(kept, [forked, last, drafted], length, 1, parents=[-1, 0, 0])]
         for rows in steps:
             output = run_step(runner, [[Rows(dropped, prompt[:1], rows.position), rows]])
-            position = rows.position + bool(rows.parents)
-            self._compare(runner.logits(output.states), self._expected.logits[:, position])
+            self._check_logits(runner, output, [rows.position + bool(rows.parents)])
             if rows.parents:
                 cache.accept(kept, len(rows.tokens), [0, 2])
         cache.free(dropped)
@@ -97,14 +96,18 @@ class Probe:
         self, runner: Runner, batch: list[list[Rows]], output: ModelOutput, positions: list[int]
     ) -> list[float]:
         """The logits, and that greedy draws are their best tokens. Gives the features."""
-        logits = runner.logits(output.states)
-        expected = self._expected.logits[0, positions].to(logits.device)
-        self._compare(self._suppress(logits.clone(), 0), self._suppress(expected, 0))
+        logits = self._check_logits(runner, output, positions)
         draws = np.array([(row, 0, 0, 1, 1) for row in range(len(logits))], np.float32)
         sampled = runner.sample(batch, output, SamplingMetadata(draws, signals=True))()
         drawn = logits[range(len(logits)), sampled.tokens]
         self._compare(drawn[None], logits.amax(dim=1)[None])
         return sampled.features
+
+    def _check_logits(self, runner: Runner, output: ModelOutput, positions: list[int]) -> Tensor:
+        logits = runner.logits(output.states)
+        expected = self._expected.logits[0, positions].to(logits.device)
+        self._compare(self._suppress(logits.clone(), 0), self._suppress(expected, 0))
+        return logits
 
     def _compare(self, ours: Tensor, theirs: Tensor) -> None:
         theirs = theirs.to(ours.device)

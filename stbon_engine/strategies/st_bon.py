@@ -61,9 +61,9 @@ def distances(features: Sequence[float]) -> list[float]:
     """Each feature's mean squared distance to the other finite ones; infinite if not finite."""
     finite = [feature for feature in features if math.isfinite(feature)]
     others = max(len(finite) - 1, 1)
-    # dist sums with extra precision, so equal branches, and both of a pair, tie exactly.
+    # fsum is exact in any order, so equal branches, and both of a pair, tie exactly.
     return [
-        math.dist([feature] * len(finite), finite) ** 2 / others
+        math.fsum([(feature - other) * (feature - other) for other in finite]) / others
         if math.isfinite(feature)
         else math.inf
         for feature in features
