@@ -4,6 +4,7 @@ The step is the GPU's own, block tables and overlap included. The sampler and th
 run on the CPU at toy size, and are timed apart too, since on a GPU each is one graph's launch.
 """
 
+import gc
 import itertools
 import time
 from collections.abc import Callable
@@ -64,6 +65,7 @@ def measure(engine: Engine, calls: int, strategy: str, draft: bool) -> tuple[flo
             settings = {"strategy": strategy, "max_tokens": 150, "seed": seed, "draft": draft}
             options = RequestOptions.model_validate(settings)
             loop.queues.submit(engine.request(stream, random_prompt(100, seed), options))
+        gc.collect()  # The set-up's garbage would be collected on the clock.
         steps, start = 0, time.process_time()
         while loop.queues.busy:
             if loop.step():
@@ -83,7 +85,7 @@ def main() -> None:
 
     def row(calls: int, strategy: str) -> list[object]:
         runs = [measure(engine, calls, strategy, draft=False) for _ in range(3)]
-        rows, whole, host = min(runs)
+        rows, whole, host = sorted(runs, key=lambda run: run[1])[1]
         drafting = measure(engine, calls, strategy, draft=True)[2]
         return [calls, strategy, f"{rows:.0f}", *(f"{ms:.2f}" for ms in (whole, host, drafting))]
 
