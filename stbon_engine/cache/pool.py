@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from stbon_engine.cache.storage import Buffer
 
 _FREE = b"\x01"
-_SHORTEST_RUN = 4
+_SHORTEST_RUN = 64
 _LEAST_BYTES = 2**25
 _LEAST_CPU_BYTES = 2**30
 _DOUBLED_BYTES = 2**30
@@ -47,7 +49,7 @@ class BlockPool:
         A prompt's are one run if they can be, which a CPU reads in place.
         """
         free, start = self._free, -1
-        if count >= _SHORTEST_RUN:
+        if count * self.block_size >= _SHORTEST_RUN:
             run = _FREE * count
             start = after + 1 if free.startswith(run, after + 1) else free.find(run)
         blocks = []
@@ -74,6 +76,9 @@ class BlockPool:
             if not users[block]:
                 self.used -= 1
                 self._free_if_unwanted(block)
+
+    def blocks_of(self, slots: NDArray[np.generic]) -> list[int]:
+        return np.unique(slots.astype(np.int64) // self.block_size).tolist()
 
     def is_shared(self, block: int) -> bool:
         return self.users[block] + self._keepers[block] > 1

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stbon_engine.cache.pool import BlockPool
-from stbon_engine.cache.tables import BlockTable, SequenceCache, Slots, StateTable, blocks_of
+from stbon_engine.cache.tables import BlockTable, SequenceCache, Slots, StateTable
 
 Tokens = NDArray[np.int64]
 _SHORTEST_REUSE = 16
@@ -159,7 +159,7 @@ class PrefixCache:
     def _add(self, tokens: Tokens, slots: list[Slots], parent: _Node) -> _Node:
         node = parent.children[int(tokens[0])] = _Node(tokens, slots, parent)
         for pool, own in zip(self._pools, slots, strict=True):
-            pool.keep(blocks_of(own))
+            pool.keep(pool.blocks_of(own))
         return node
 
     def _split(self, node: _Node, at: int) -> _Node:
@@ -170,13 +170,13 @@ class PrefixCache:
         node.tokens, node.slots, node.parent = node.tokens[at:], [own[at:] for own in whole], head
         head.children[int(node.tokens[0])] = node
         for pool, own in zip(self._pools, node.slots, strict=True):
-            pool.keep(blocks_of(own))
+            pool.keep(pool.blocks_of(own))
         self._forget(whole)
         return head
 
     def _forget(self, slots: list[Slots]) -> None:
         for pool, own in zip(self._pools, slots, strict=True):
-            pool.forget(blocks_of(own))
+            pool.forget(pool.blocks_of(own))
 
     def _touch(self, path: list[_Node]) -> None:
         for node in reversed(path):

@@ -11,8 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stbon_engine.cache.pool import BlockPool
+from stbon_engine.cache.storage import Buffer
 
 BLOCK_SIZE = 16
+"""The most slots in a block."""
+_MOST_BLOCK_BYTES = 2**21
 Slots = NDArray[np.int32]
 
 
@@ -71,15 +74,16 @@ class BlockTable(Table):
 
     def blocks_needed(self, count: int) -> int:
         missing = count - len(self._spare)
-        return -(-missing // BLOCK_SIZE) if missing > 0 else 0
+        return -(-missing // self.pool.block_size) if missing > 0 else 0
 
     def take(self, count: int) -> None:
         new = self.pool.allocate(count, after=self.blocks[-1] if self.blocks else -1)
         self.blocks += new
+        size = self.pool.block_size
         self._spare[:0] = [
             slot
             for block in reversed(new)
-            for slot in reversed(range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE))
+            for slot in reversed(range(block * size, (block + 1) * size))
         ]
 
     def append(self, count: int) -> None:
@@ -96,7 +100,7 @@ class BlockTable(Table):
         self._spare += [
             slot
             for row, slot in reversed(list(enumerate(tree)))
-            if row not in path and users[slot // BLOCK_SIZE] == 1
+            if row not in path and users[slot // self.pool.block_size] == 1
         ]
 
     def fork(self) -> Self:
@@ -106,7 +110,7 @@ class BlockTable(Table):
 
     def adopt(self, slots: Slots) -> None:
         """Go on with tokens that another sequence has computed."""
-        self.pool.share(blocks := blocks_of(slots))
+        self.pool.share(blocks := self.pool.blocks_of(slots))
         self.blocks += blocks
         self.slots.frombytes(slots.tobytes())
 
@@ -140,7 +144,10 @@ class SlidingTable(BlockTable):
             gone = len(self.slots) - self.window
             del self.slots[:gone]
             self.start += gone
-            before, self.blocks = self.blocks, blocks_of(np.append(self.slots, self._spare))
+            before, self.blocks = (
+                self.blocks,
+                self.pool.blocks_of(np.append(self.slots, self._spare)),
+            )
             self.pool.share(self.blocks)
             self.pool.release(before)
 
@@ -189,5 +196,7 @@ class SequenceCache:
     """Its hidden states, summed, for as long as a strategy needs them."""
 
 
-def blocks_of(slots: NDArray[np.generic]) -> list[int]:
-    return np.unique(slots.astype(np.int64) // BLOCK_SIZE).tolist()
+def paged_pool(buffers: Sequence[Buffer]) -> BlockPool:
+    """Each branch leaves its last block half empty, so large tokens get small blocks."""
+    fitting = _MOST_BLOCK_BYTES // sum(buffer.slot_bytes for buffer in buffers)
+    return BlockPool(min(max(fitting // 4 * 4, 4), BLOCK_SIZE), buffers)

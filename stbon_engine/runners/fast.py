@@ -19,7 +19,7 @@ from stbon_engine.attention.recurrent import EagerStates
 from stbon_engine.cache.manager import CacheManager
 from stbon_engine.cache.pool import BlockPool
 from stbon_engine.cache.storage import Buffer
-from stbon_engine.cache.tables import BLOCK_SIZE, BlockTable, SlidingTable, StateTable, Table
+from stbon_engine.cache.tables import BlockTable, SlidingTable, StateTable, Table, paged_pool
 from stbon_engine.devices import upload
 from stbon_engine.model.decoder import Decoder
 from stbon_engine.rows import Rows, StepRows
@@ -49,7 +49,7 @@ class FastRunner(Runner):
         self._windows = list(dict.fromkeys(spec.window for spec in decoder.specs))
         kinds: list[Callable[[], Table]] = []
         for window in self._windows:
-            pool = BlockPool(BLOCK_SIZE, [s.cache for s in decoder.specs if s.window == window])
+            pool = paged_pool([s.cache for s in decoder.specs if s.window == window])
             kinds.append(
                 partial(SlidingTable, pool, window) if window else partial(BlockTable, pool)
             )

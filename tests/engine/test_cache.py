@@ -28,7 +28,7 @@ PLAIN = {"raw": True, "best_of": 1, "draft": False, "seed": 0}
 def test_each_sequence_reads_back_what_it_wrote_whatever_the_others_do(seed):
     """Each slot is stamped with a hash of the tokens up to it, as its keys would be."""
     rng, cpu = random.Random(seed), torch.device("cpu")
-    full, sliding = (BlockPool(BLOCK_SIZE, [Buffer(1, 1, torch.long, cpu)]) for _ in range(2))
+    full, sliding = (BlockPool(size, [Buffer(1, 1, torch.long, cpu)]) for size in (12, 4))
     kinds = [partial(BlockTable, full), partial(SlidingTable, sliding, 20)]
     cache, live = CacheManager(kinds, Buffer(1, 1, torch.long, cpu)), {}
     cache.budget, cache.prefix_budget = 60 * full.block_bytes, 20 * full.block_bytes
