@@ -8,7 +8,7 @@ from functools import cache
 from os import PathLike, fspath
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 from stbon_engine import Engine, shared_engine
 from stbon_engine.base import BaseEngine
@@ -58,6 +58,10 @@ class Adapter(DecodingOptions, LoadingOptions):
     top_p: TopP | None = None  # type: ignore[assignment]
     repetition_penalty: Penalty | None = None  # type: ignore[assignment]
 
+    max_tokens: int | None = Field(  # type: ignore[assignment]
+        default=None, ge=1, validation_alias=AliasChoices("max_tokens", "max_new_tokens")
+    )
+
     _held_engines: dict[str, BaseEngine] = PrivateAttr(default_factory=dict)
 
     def __init__(self, **fields: Any) -> None:
@@ -94,7 +98,7 @@ class Adapter(DecodingOptions, LoadingOptions):
             # Held, or two adapters used in turns would each unload the other's model.
             shared = self._held_engines["by id"] = shared_engine(self.model_id, self._loading)
             return shared
-        key = f"{identity(self.model)} {identity(self.tokenizer)} {self._loading!r}"
+        key = f"{identity(self.model)} {identity(self.tokenizer)} {self._loading.model_dump_json()}"
         with _object_engines_lock:
             engine = _object_engines.get(key)
             if engine is None or engine.closed:
@@ -139,7 +143,8 @@ class Adapter(DecodingOptions, LoadingOptions):
         return parse_options(LoadingOptions, self._given(LoadingOptions))
 
     def _given(self, kind: type[BaseModel]) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.model_fields_set & {*kind.model_fields}}
+        given = self.model_fields_set & {*kind.model_fields}
+        return {name: value for name in given if (value := getattr(self, name)) is not None}
 
     def _options(self, call: Mapping[str, Any]) -> dict[str, Any]:
         """The engine's options for a call. A bad one is refused before any weights load."""

@@ -18,7 +18,7 @@ from stbon_engine.evaluation.rules import Rules, Strategies
 from stbon_engine.evaluation.runs import Job, ModelRuns, Spread
 from stbon_engine.evaluation.store import Store
 from stbon_engine.evaluation.tasks import Item, Task, read_task
-from stbon_engine.options import LoadingOptions, parse_options
+from stbon_engine.options import LoadingOptions, RequestOptions, parse_options
 
 
 def load_task(
@@ -69,9 +69,11 @@ def evaluate(
     if not judge and not callable(grader):
         grader = choose_grader(grader or task.grader, task.items)
     # The checkpoint's settings are spelled out, to file a recording under the values that made it.
-    sampling = describe_checkpoint(str(model_id), load).sampling
-    if defaults := {name: value for name, value in sampling.items() if options.get(name) is None}:
-        rules = Rules(strategies, options | defaults)
+    described = describe_checkpoint(str(model_id), load)
+    given = parse_options(RequestOptions, options)
+    sampling = described.sampling | {"max_tokens": described.with_room(given).max_tokens}
+    unset = {name: value for name, value in sampling.items() if name not in given.model_fields_set}
+    rules = Rules(strategies, options | unset)
 
     with ExitStack() as stack:
         store = stack.enter_context(closing(Store(Path(out) / "recording.sqlite")))
@@ -90,9 +92,9 @@ def evaluate(
                 for own, reference in zip(runs.bar("Grading", texts), references, strict=True)
             ]
         else:
-            # The model's revision, file and remote code are not the judge's.
-            cleared = {"revision": None, "gguf_file": None, "trust_remote_code": False}
-            own_load = load.model_copy(update=cleared)
+            # The model's revision, file, template and remote code are not the judge's.
+            cleared = dict.fromkeys(("revision", "gguf_file", "chat_template"))
+            own_load = load.model_copy(update={**cleared, "trust_remote_code": False})
             judging = stack.enter_context(
                 closing(ModelRuns(str(judge), own_load, store, progress, spread))
             )

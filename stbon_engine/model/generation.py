@@ -12,6 +12,7 @@ from stbon_engine.errors import OptionError
 from stbon_engine.options import SAMPLING_OPTIONS, DecodingOptions, RequestOptions, parse_options
 
 logger = logging.getLogger("stbon")
+_GREEDY = 0.01
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,12 @@ class GenerationDefaults:
         config = config or GenerationConfig()
         given = {name: getattr(config, name) for name in SAMPLING_OPTIONS}
         # Best-of-N needs samples that differ, and a greedy checkpoint says nothing about those.
-        if config.do_sample is False or config.temperature == 0 or config.top_k == 1:
+        spreads = [value for value in (config.temperature, config.top_p) if value is not None]
+        if (
+            config.do_sample is False
+            or config.top_k == 1
+            or any(0 <= x <= _GREEDY for x in spreads)
+        ):
             given = {"repetition_penalty": config.repetition_penalty}
         valid: dict[str, Any] = {}
         for name, value in (given | {"stop": config.stop_strings}).items():

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import (
@@ -12,6 +12,7 @@ from transformers import (
     MODEL_FOR_MULTIMODAL_LM_MAPPING,
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
+    GenerationMixin,
     GgufConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -148,7 +149,12 @@ def handed_in(model: PreTrainedModel, options: LoadingOptions) -> PreTrainedMode
             f"A model object runs as it is, in {model.dtype} on {model.device}. "
             "Move or cast it before handing it in."
         )
-    return keep_compressed(unwrapped(model))
+    model = unwrapped(model)
+    if isinstance(inner := getattr(model, "language_model", None), GenerationMixin):
+        # Llama 4's wrapper holds a whole language model, with the head.
+        settings, model = model.generation_config, copy.copy(cast(PreTrainedModel, inner))
+        model.generation_config = settings
+    return keep_compressed(model)
 
 
 def with_template(

@@ -62,6 +62,10 @@ class Prompter:
         self._added = tokenizer.added_tokens_decoder
         self._anchor = self.encode("a")
 
+    @property
+    def thinks(self) -> bool:
+        return self._thinking is not None
+
     def encode(self, text: str) -> list[int]:
         return self._renderer.encode(text)
 

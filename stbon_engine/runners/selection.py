@@ -39,7 +39,8 @@ def choose_runner(
         try:
             check_plain(model)
             if owned and reload is None:  # It could not be had again, so try it on a copy first.
-                install_attention(twin(model))
+                probe = Probe(model)
+                probe.check(FastRunner(install_attention(twin(model)), probe.vocab_size))
             damaged = owned
             return _fast_runner(model if owned else twin(model), options, owned=owned)
         except Exception as error:

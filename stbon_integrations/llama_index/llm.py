@@ -10,6 +10,7 @@ from llama_index.core.program import function_program
 from llama_index.core.tools import BaseTool, FunctionTool
 from pydantic import Field, SerializationInfo, SerializerFunctionWrapHandler, model_serializer
 
+from stbon_engine import DecodingOptions
 from stbon_engine.errors import GenerationError
 from stbon_integrations.adapter import ADAPTER_CONFIG
 from stbon_integrations.describing import identity
@@ -58,7 +59,9 @@ class STBoNLLM(LlamaIndexAdapter, StructuredOutput, FunctionCallingLLM):
         window = self.context_window or int(self.get_context_window() * _PACKED_SHARE)
         return LLMMetadata(
             context_window=window,
-            num_output=min(self.max_tokens, int(window * _ANSWER_SHARE)),
+            num_output=min(
+                self.max_tokens or DecodingOptions().max_tokens, int(window * _ANSWER_SHARE)
+            ),
             is_chat_model=not self._wraps_text,
             is_function_calling_model=True,
             model_name=self.model_name,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Llama4ForConditionalGeneration
 
 from stbon_engine import Engine, ModelLoadError
 from stbon_engine.model import fusion, int8, linears
@@ -190,3 +190,24 @@ def test_a_model_whose_cache_forks_wrongly_is_refused_at_load():
 def test_the_portable_runner_counts_keys_and_recurrent_states(family, state, token):
     cache = build(tiny_model(family, vocab_size=VOCABULARY), runner="portable").cache
     assert 0 <= cache.bytes_for(1600) - (state + 1600 * token) < cache.pools[0].block_bytes
+
+
+def test_a_handed_in_llama_4_wrapper_takes_the_fast_runner(make_engine):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "projector_input_dim": 16, "projector_output_dim": 16}
+    text = tiny_model("llama4").config.to_dict()
+    model = Llama4ForConditionalGeneration(
+        AutoConfig.for_model("llama4", text_config=text, vision_config=vision)
+    ).eval()
+    result = make_engine(model, runner="fast").generate("Hi", temperature=0, max_tokens=4)
+    assert result.token_ids == oracle.greedy(model, result.prompt_token_ids, 4)
+
+
+def test_a_model_that_is_given_away_and_fails_the_check_still_loads(
+    make_engine, monkeypatch, warned
+):
+    monkeypatch.setattr(
+        fast.EagerAttention, "__call__", lambda _, spec, query, kv: query.flatten(1)[None]
+    )
+    assert make_engine(take_weights=True).runner_name == "portable"
+    assert warned("off by.*takes the portable") == 1

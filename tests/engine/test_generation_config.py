@@ -10,6 +10,7 @@ from stbon_engine.model.generation import GenerationDefaults
 from stbon_integrations.langchain import ChatSTBoN
 from stbon_integrations.llama_index import STBoNLLM
 from tests import oracle
+from tests.adapters.engines import CHATML
 from tests.engine.checkpoints import GREEDY, PROMPT, assert_greedy, byte_tokenizer, save, small
 
 pytestmark = pytest.mark.usefixtures("quick_closes")
@@ -63,7 +64,15 @@ def test_the_checkpoints_sampling_holds_where_the_caller_gives_none(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "greedy", [{"do_sample": False}, {"top_k": 1}, {"temperature": 0.0}], ids=str
+    "greedy",
+    [
+        {"do_sample": False},
+        {"top_k": 1},
+        {"temperature": 0.0},
+        {"temperature": 1e-6},
+        {"top_p": 0.001},
+    ],
+    ids=str,
 )
 def test_a_greedy_checkpoint_does_not_turn_best_of_n_off(greedy):
     config = GenerationConfig(**{"do_sample": True} | OWN | greedy)
@@ -106,3 +115,29 @@ def test_a_recording_is_filed_under_the_values_that_made_it(tmp_path, monkeypatc
     model.generation_config.update(suppress_tokens=[5])
     model.generation_config.save_pretrained(folder)
     assert samples_anew(**PAPER)
+
+
+def test_an_evaluation_gives_a_thinking_model_the_room_that_a_live_call_has(tmp_path, monkeypatch):
+    template, limits, start = CHATML + "<think>\n", [], Engine.start
+
+    def watch(engine, stream, prompt, options, strategy=None):
+        limits.append(options.max_tokens)
+        start(engine, stream, prompt, options.model_copy(update={"max_tokens": 4}), strategy)
+
+    monkeypatch.setattr(Engine, "start", watch)
+    settings = {"strategies": ["st-bon"], "grader": lambda *_: 0, "timed": 0, "best_of": 2}
+    settings |= {"out": tmp_path, "loading": {"chat_template": template}}
+    folder, task = saved_with(tmp_path / "model")[1], Task("one", [Item(PROMPT, "1")])
+    for options, limit in (({}, 3072), ({"thinking_budget": 9}, 1033), ({"max_new_tokens": 7}, 7)):
+        limits.clear()
+        evaluate(folder, task, **settings | options)
+        assert set(limits) == {limit}
+
+
+def test_an_unset_limit_stays_unset_through_json_and_templates_are_told_apart(tmp_path):
+    restored = STBoNLLM.from_json(STBoNLLM(model_id=saved_with(tmp_path)[1]).to_json())
+    assert "max_tokens" not in restored._options({})
+    objects = {"model": small(), "tokenizer": byte_tokenizer()}
+    chats = [ChatSTBoN(**objects, chat_template=CHATML + end) for end in ("", "Sure")]
+    plain, longer = (chat.get_engine().count_tokens("Hi") for chat in chats)
+    assert longer == plain + 4
